@@ -1,0 +1,1 @@
+"""What people call: the HTTP server and the command line."""

@@ -1,0 +1,43 @@
+"""Polyvote's Python API: read images and classify them with an ensemble."""
+
+import importlib
+import os
+from typing import TYPE_CHECKING
+
+# These libraries report usage to their makers unless told not to before they are imported.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+os.environ.setdefault("OPENVINO_TELEMETRY_OPTOUT", "1")
+os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+
+if TYPE_CHECKING:
+    from polyvote.ensemble import Ensemble
+    from polyvote.errors import ImageError, PolyvoteError
+    from polyvote.images import Reading, read_image
+    from polyvote.replies import Failure, Prediction
+
+__all__ = [
+    "Ensemble",
+    "Failure",
+    "ImageError",
+    "PolyvoteError",
+    "Prediction",
+    "Reading",
+    "read_image",
+]
+
+# Imported on first use, so that `polyvote --help` does not wait for NumPy and Pillow.
+_MODULE_OF = {
+    "Ensemble": "ensemble",
+    "Failure": "replies",
+    "ImageError": "errors",
+    "PolyvoteError": "errors",
+    "Prediction": "replies",
+    "Reading": "images",
+    "read_image": "images",
+}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _MODULE_OF:
+        raise AttributeError(f"module 'polyvote' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"polyvote.{_MODULE_OF[name]}"), name)

@@ -1,0 +1,5 @@
+"""Default limits that the core enforces. Free of imports, so that the CLI can show them at once."""
+
+MAX_PIXELS = 128_000_000
+MAX_IMAGE_BYTES = 1 << 30
+MAX_INPUT_SIDE = 2048

@@ -1,0 +1,84 @@
+"""What this process may really use: a container's quota counts, not the host's size."""
+
+import contextlib
+import ctypes
+import functools
+import math
+import platform
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+
+CGROUP_ROOT = Path("/sys/fs/cgroup")
+OWN_CGROUP = Path("/proc/self/cgroup")
+
+
+@functools.cache
+def usable_cores() -> int:
+    """Physical cores, cut down to the process's affinity and CPU quota."""
+    process = psutil.Process()
+    counts = [psutil.cpu_count(logical=False) or psutil.cpu_count() or 1, cpu_quota()]
+    if hasattr(process, "cpu_affinity"):  # macOS has none
+        counts.append(len(process.cpu_affinity()))
+    return max(1, int(min(counts)))
+
+
+def usable_memory_bytes() -> int:
+    return int(min(psutil.virtual_memory().total, memory_quota()))
+
+
+def cpu_quota(root: Path = CGROUP_ROOT, own: Path = OWN_CGROUP) -> float:
+    """The tightest cgroup limit in cores, or infinity."""
+    limits = list(_cgroup_settings("cpu.max", root, own))
+    limits += [
+        quota + period
+        for quota in _cgroup_settings("cpu/cpu.cfs_quota_us", root, own)
+        for period in _cgroup_settings("cpu/cpu.cfs_period_us", root, own)
+    ]
+    cores = (int(quota) / int(period) for quota, period in limits if quota.isdigit())
+    return min(cores, default=math.inf)
+
+
+def memory_quota(root: Path = CGROUP_ROOT, own: Path = OWN_CGROUP) -> float:
+    """The tightest cgroup limit in bytes, or infinity."""
+    names = ("memory.max", "memory/memory.limit_in_bytes")
+    limits = (words[0] for name in names for words in _cgroup_settings(name, root, own))
+    return min((int(limit) for limit in limits if limit.isdigit()), default=math.inf)
+
+
+def _cgroup_settings(name: str, root: Path, own: Path) -> Iterator[list[str]]:
+    """The words of one cgroup file, in this process's group and in each group above it."""
+    lines = own.read_text().splitlines() if own.exists() else []
+    group = Path(next((line[4:] for line in lines if line.startswith("0::/")), ""))
+    for folder in (group, *group.parents):
+        with contextlib.suppress(OSError):
+            yield (root / folder / name).read_text().split()
+
+
+@functools.cache
+def processor() -> str:
+    """The processor's model and instruction sets, which decide what kernels an engine picks."""
+    cpuinfo = Path("/proc/cpuinfo")
+    lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
+    wanted = {line for line in lines if line.startswith(("model name", "flags", "Features"))}
+    return "\n".join([platform.machine(), *sorted(wanted)])
+
+
+def return_freed_memory() -> None:
+    """glibc keeps freed pages for itself, so an unloaded model would stay resident."""
+    if glibc := _glibc():
+        glibc.malloc_trim(0)
+
+
+def keep_freed_memory() -> None:
+    """Have glibc reuse large blocks, instead of unmapping them and faulting them in again."""
+    if glibc := _glibc():
+        trim_threshold, mmap_max = -1, -4  # from <malloc.h>
+        glibc.mallopt(mmap_max, 0)
+        glibc.mallopt(trim_threshold, -1)
+
+
+@functools.cache
+def _glibc() -> ctypes.CDLL | None:
+    return ctypes.CDLL("libc.so.6") if platform.libc_ver()[0] == "glibc" else None

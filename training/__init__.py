@@ -1,0 +1,1 @@
+"""Makes ensemble members from labelled images. Only `training.datasets` works without torch."""
