@@ -1,26 +1,49 @@
 """From the bytes of a file to upright 8-bit RGB pixels."""
 
 import io
-from typing import Literal
 
 import numpy as np
 from PIL import Image, ImageOps
 
 from polyvote.arrays import Pixels
 from polyvote.errors import ImageError
+from polyvote.images.intensity import Intensities, find_intensities, fit_reading
+from polyvote.images.reading import IntensityRange, Reading
 from polyvote.limits import MAX_PIXELS
-from polyvote.record import Record
 
-IntensityRange = tuple[float, float]
+__all__ = [
+    "IMAGE_SUFFIXES",
+    "Intensities",
+    "IntensityRange",
+    "Reading",
+    "fit_reading",
+    "measure_intensity",
+    "read_image",
+]
+
+IMAGE_SUFFIXES = frozenset(
+    {
+        ".avif",
+        ".bmp",
+        ".dcm",
+        ".gif",
+        ".heic",
+        ".heif",
+        ".jpeg",
+        ".jpg",
+        ".png",
+        ".tif",
+        ".tiff",
+        ".webp",
+    }
+)
 
 
-class Reading(Record):
-    """How an ensemble turns stored samples into 8-bit RGB."""
-
-    intensity_range: IntensityRange | None = None
-    accepts_8bit: bool = True
-    channels: tuple[int, ...] | None = None
-    stack: Literal["max", "mean"] | None = None
+def measure_intensity(data: bytes, reading: Reading) -> Intensities | None:
+    """What `fit_reading` needs to know of one file: None if it is 8-bit. Raises `ImageError`."""
+    read_image(data, reading)
+    values = np.atleast_3d(np.asarray(Image.open(io.BytesIO(data))))
+    return None if values.itemsize == 1 else find_intensities(values)
 
 
 def read_image(
