@@ -1,0 +1,120 @@
+"""A data set that is ready to train on."""
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from types import MappingProxyType
+from typing import Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from polyvote.arrays import Pixels
+from polyvote.hashes import hash_bytes
+from polyvote.preprocessing import Preprocessing
+from training.datasets.cache import PixelCache
+from training.datasets.check import check_images
+from training.datasets.decoding import Image, OnProgress, decode_all
+from training.datasets.samples import Listing
+from training.datasets.splits import SET_ASIDE, Part, assign_parts
+from training.datasets.wording import count, some
+
+
+class Dataset:
+    """Checked, decoded and split images. Lists and arrays have one entry for each kept image."""
+
+    def __init__(
+        self,
+        images: Sequence[Image],
+        parts: Sequence[Part],
+        cache: PixelCache,
+        preprocessing: Preprocessing,
+        notes: list[str],
+    ) -> None:
+        self.samples = [image.sample for image in images]
+        self.file_hashes = [image.file_hash for image in images]
+        self.pixel_hashes = [image.pixel_hash for image in images]
+        self.parts = list(parts)
+        self.labels = tuple(sorted({sample.label for sample in self.samples}))
+        target_of = {label: target for target, label in enumerate(self.labels)}
+        self.targets = np.array([target_of[sample.label] for sample in self.samples], np.int64)
+        self.preprocessing = preprocessing
+        self.notes = notes
+        self._slots = [image.slot for image in images]
+        self._cache = cache
+
+    @property
+    def fingerprint(self) -> str:
+        """Changes with the files' contents, labels and parts, but not their paths or order."""
+        labels = [sample.label for sample in self.samples]
+        rows = sorted(zip(self.file_hashes, labels, self.parts, strict=True))
+        return hash_bytes(json.dumps(rows).encode())
+
+    def indices(self, part: Part) -> NDArray[np.intp]:
+        return np.flatnonzero([own == part for own in self.parts])
+
+    def pixels(self, indices: Sequence[int] | NDArray[np.integer]) -> Pixels:
+        """uint8 [len(indices), height, width, 3], newly read and the caller's to change."""
+        return self._cache.read([self._slots[index] for index in indices])
+
+    def close(self) -> None:
+        self._cache.close()
+
+    def __len__(self) -> int:
+        return len(self.samples)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def prepare(
+    listing: Listing,
+    preprocessing: Preprocessing,
+    *,
+    scratch: Path,
+    skip_bad: bool = False,
+    known: Mapping[str, Part] = MappingProxyType({}),
+    on_progress: OnProgress | None = None,
+) -> Dataset:
+    """Decode, check and split a data set, or raise one `DataError` that reports every problem.
+
+    Pixels are cached in the folder `scratch`. `known` maps file hashes to the parts that they had
+    in earlier versions. `on_progress` is called with the number of files done, and of all files.
+    """
+    labels = {*listing.empty_classes, *(sample.label for sample in listing.samples)}
+    cache = PixelCache(scratch, preprocessing.height, preprocessing.width)
+    with ExitStack() as on_failure:
+        on_failure.callback(cache.close)
+        fitted, images, bad_files = decode_all(listing.samples, preprocessing, cache, on_progress)
+        images, left_out = check_images(images, bad_files, labels, skip_bad=skip_bad)
+        parts = assign_parts(images, known)
+        on_failure.pop_all()
+    notes = [*listing.notes, *left_out, *_split_notes(images, parts, known)]
+    return Dataset(images, parts, cache, fitted, notes)
+
+
+def _split_notes(
+    images: Sequence[Image], parts: Sequence[Part], known: Mapping[str, Part]
+) -> Iterator[str]:
+    """Where the split had to differ from what a user would expect."""
+    placed = list(zip(images, parts, strict=True))
+    moved = [im.sample.path for im, part in placed if known.get(im.file_hash, part) != part]
+    if moved:
+        yield f"Moved {count(len(moved), 'image')} to another part than before: {some(moved)}."
+
+    labels = {image.sample.label for image in images}
+    for wanted in SET_ASIDE:
+        present = {image.sample.label for image, part in placed if part == wanted}
+        if absent := sorted(labels - present):
+            yield f"The {wanted} part has no images of {some([repr(label) for label in absent])}."
+
+    learned, available = parts.count("train"), len(parts) - parts.count("test")
+    if 2 * learned <= available and not any(image.sample.split == "val" for image in images):
+        yield (
+            f"Only {learned:,} of {available:,} images are learned from: there are too few images "
+            "or groups to set less aside for tuning and check."
+        )

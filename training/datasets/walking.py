@@ -1,0 +1,92 @@
+"""Finds the images in a folder, and nothing that an operating system left among them."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from itertools import chain
+from pathlib import Path
+
+from polyvote.errors import DataError, ImageError, NotFoundError
+from polyvote.images import IMAGE_SUFFIXES, Reading, measure_intensity
+
+_SIGNATURE_BYTES = 256
+
+SYSTEM_NAMES = frozenset(
+    {
+        "#recycle",
+        "#snapshot",
+        "$recycle.bin",
+        "@eadir",
+        "@recycle",
+        "__macosx",
+        "__pycache__",
+        "desktop.ini",
+        "dicomdir",
+        "ehthumbs.db",
+        "icon\r",
+        "lost+found",
+        "recycler",
+        "system volume information",
+        "thumbs.db",
+    }
+)
+
+
+def find_images(paths: Iterable[Path]) -> Iterator[Path]:
+    """Named files as they are, and the images in named folders, lazily and in sorted order."""
+    paths = list(paths)
+    for path in paths:
+        if not path.exists():
+            raise NotFoundError(f"there is no file or folder at {path}")
+    return chain.from_iterable(
+        filter(is_image, walk(path)) if path.is_dir() else [path] for path in paths
+    )
+
+
+def walk(path: Path) -> Iterator[Path]:
+    """Every visible file at or below `path`, in sorted order."""
+    if path.is_dir():
+        for child in children(path):
+            yield from walk(child)
+    else:
+        yield path
+
+
+def children(folder: Path) -> list[Path]:
+    """The visible files and folders directly in `folder`, sorted by name."""
+    try:
+        paths = sorted(folder.iterdir(), key=lambda path: path.name)
+        return [path for path in paths if not is_hidden(path.name) and not _leads_back(path)]
+    except OSError as error:
+        raise DataError(f"the folder {folder} cannot be read: {error.strerror}") from error
+
+
+def is_hidden(name: str) -> bool:
+    return name.startswith(".") or name.casefold() in SYSTEM_NAMES
+
+
+def is_image(path: Path) -> bool:
+    """Whether a file holds an image, or is named as one and so must be reported if it does not."""
+    if path.suffix.lower() in IMAGE_SUFFIXES:
+        return True
+    try:
+        measure_intensity(_first_bytes(path), Reading())
+    except ImageError as error:
+        return error.code not in ("empty", "not_an_image")
+    return True
+
+
+def _first_bytes(path: Path) -> bytes:
+    """Enough to recognise any format, without reading through a video or waiting on a pipe."""
+    with suppress(OSError):
+        if path.is_file():
+            with path.open("rb") as file:
+                return file.read(_SIGNATURE_BYTES)
+    return b""
+
+
+def _leads_back(path: Path) -> bool:
+    """Whether `path` is a link to a folder that we are already inside."""
+    if not (path.is_symlink() and path.is_dir()):
+        return False
+    target = path.resolve()
+    return any(parent.resolve().is_relative_to(target) for parent in path.parents)
