@@ -1,5 +1,6 @@
 """From an image to a member's input. Training, evaluation and serving all come through here."""
 
+import math
 from typing import Annotated, Literal
 
 import numpy as np
@@ -7,12 +8,17 @@ from PIL import Image
 from pydantic import Field, PositiveFloat
 
 from polyvote.arrays import Floats, Pixels
-from polyvote.images import IntensityRange, Reading, read_image
+from polyvote.images import IntensityRange, Reading
+from polyvote.images.read import read_picture, to_pixels
 from polyvote.limits import MAX_INPUT_SIDE, MAX_PIXELS
 from polyvote.record import Record
 
 Side = Annotated[int, Field(ge=1, le=MAX_INPUT_SIDE)]
 Resampling = Literal["nearest", "bilinear", "bicubic", "lanczos"]
+
+# A JPEG is decoded at 1/2, 1/4 or 1/8 scale only while this many times the input size remains,
+# so that the member's own resampling still decides how the result looks.
+_OVERSAMPLING = 1.5
 
 
 class Preprocessing(Record):
@@ -33,14 +39,12 @@ class Preprocessing(Record):
         max_pixels: int = MAX_PIXELS,
     ) -> Pixels:
         """The bytes of a file as uint8 [height, width, 3] at this size. Raises `ImageError`."""
-        return self.resize(
-            read_image(data, self.reading, stated_range=stated_range, max_pixels=max_pixels)
-        )
+        least_size = math.ceil(self.width * _OVERSAMPLING), math.ceil(self.height * _OVERSAMPLING)
+        return self._resize(read_picture(data, self.reading, stated_range, max_pixels, least_size))
 
     def resize(self, pixels: Pixels) -> Pixels:
         """uint8 [any, any, 3] to uint8 [height, width, 3]."""
-        method = Image.Resampling[self.resampling.upper()]
-        return np.asarray(Image.fromarray(pixels).resize((self.width, self.height), method))
+        return self._resize(Image.fromarray(pixels))
 
     def normalise(self, batch: Pixels) -> Floats:
         """uint8 [n, height, width, 3] to contiguous float32 [n, 3, height, width]."""
@@ -49,3 +53,7 @@ class Preprocessing(Record):
         planes *= 1 / (255 * std)
         planes -= mean / std
         return planes
+
+    def _resize(self, picture: Image.Image) -> Pixels:
+        method = Image.Resampling[self.resampling.upper()]
+        return to_pixels(picture.resize((self.width, self.height), method))

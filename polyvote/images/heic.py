@@ -1,0 +1,35 @@
+"""HEIC, as phones save it. libheif applies the container's turn, which EXIF only repeats."""
+
+import pi_heif
+from PIL import Image
+
+from polyvote.errors import ImageError
+from polyvote.images.raster import Raster
+from polyvote.images.reading import Reading
+from polyvote.images.source import Header, Source
+
+
+class Heic(Source):
+    def __init__(self, data: bytes, reading: Reading) -> None:
+        self.file = pi_heif.open_heif(data, convert_hdr_to_8bit=True)
+        # Pictures of another size than the primary one are previews or stereo views.
+        if (count := sum(image.size == self.file.size for image in self.file)) > 1:
+            raise ImageError("multi_page", f"the file holds {count} pictures; send one of them")
+        width, height = self.file.size
+        channels = Image.getmodebands(self.file.mode)
+        is_8bit = ";16" not in self.file.mode
+        self.header = Header(
+            width=width,
+            height=height,
+            channels=channels,
+            sample_bytes=1 if is_8bit else 2,
+            is_8bit=is_8bit,
+        )
+
+    def decode(self) -> Image.Image | Raster:
+        file = self.file
+        pixels = file.data  # Decoding settles the size and the stride, so it comes first.
+        image = Image.frombytes(file.mode, file.size, pixels, "raw", file.mode, file.stride)
+        if not self.header.is_8bit:  # Deep grey, which libheif does not bring down to 8 bits.
+            return Raster.of(image)
+        return image.convert(file.mode.upper()) if file.mode.endswith("a") else image

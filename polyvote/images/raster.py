@@ -1,0 +1,116 @@
+"""Samples of any depth, slices and channels, and how they are shown as one 8-bit picture."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+from polyvote.errors import ImageError
+from polyvote.images.reading import IntensityRange, Reading
+
+_CAMERA_DEPTHS = (8, 10, 12, 14, 16, 20, 24, 32, 64)
+# Scaling works in float64, so it takes a band of rows at a time to stay small and in the cache.
+_BAND_PIXELS = 1 << 15
+
+
+@dataclass(frozen=True)
+class Raster:
+    """Upright samples [slices, height, width, channels], in which more means brighter."""
+
+    samples: NDArray[Any]
+    colours: int  # how many leading channels make the picture: 1 or 3
+    full_scale: IntensityRange | None  # black and white, where the sample type implies them
+    opacity: NDArray[np.float32] | None = None  # [height, width, 1], from 0 to 1
+    premultiplied: bool = False
+
+    @classmethod
+    def of(cls, decoded: "Image.Image | Raster") -> "Raster":
+        if isinstance(decoded, Raster):
+            return decoded
+        return cls.interleaved(np.atleast_3d(np.asarray(decoded))[None])
+
+    @classmethod
+    def interleaved(cls, samples: NDArray[Any]) -> "Raster":
+        """From grey or RGB, either of which may be followed by alpha."""
+        colours = 1 if samples.shape[-1] < 3 else 3
+        return cls.stored(samples, colours, alpha=colours if samples.shape[-1] > colours else None)
+
+    @classmethod
+    def stored(
+        cls,
+        samples: NDArray[Any],
+        colours: int,
+        *,
+        bits: int | None = None,
+        alpha: int | None = None,
+        premultiplied: bool = False,
+    ) -> "Raster":
+        """From samples with a declared depth of `bits`, of which channel `alpha` is opacity."""
+        if samples.dtype.kind == "f" and not np.isfinite(samples).all():
+            raise ImageError("unsupported", "some samples are NaN or infinite; replace them first")
+        full_scale = _full_scale(samples if alpha is None else samples[..., :colours], bits)
+        if alpha is None:
+            return cls(samples, colours, full_scale)
+        opacity = samples[..., [alpha]].max(axis=0) / np.float32(peak(samples.dtype, bits))
+        opacity = opacity.clip(0, 1).astype(np.float32, copy=False)
+        return cls(samples, colours, full_scale, opacity, premultiplied)
+
+    def inverted(self, bits: int) -> "Raster":
+        """The positive of a negative. The pivot is fixed by the type, so files stay comparable."""
+        if self.samples.dtype.kind == "i":
+            return replace(self, samples=~self.samples)
+        pivot = peak(self.samples.dtype, bits)
+        full_scale = self.full_scale and (pivot - self.full_scale[1], pivot - self.full_scale[0])
+        return replace(self, samples=pivot - self.samples, full_scale=full_scale)
+
+    def rescaled(self, slope: float, intercept: float) -> "Raster":
+        """In the units of the measurement, such as Hounsfield units."""
+        samples = self.samples.astype(np.float32) * slope + intercept
+        ends = [end * slope + intercept for end in self.full_scale or ()]
+        full_scale = (min(ends), max(ends)) if ends else None
+        return replace(Raster.stored(samples, self.colours), full_scale=full_scale)
+
+    def project(self, reading: Reading) -> NDArray[Any]:
+        """The chosen channels of one picture: [height, width, 1 to 3]."""
+        chosen = list(reading.channels) if reading.channels else slice(self.colours)
+        samples = self.samples[..., chosen]
+        if len(samples) == 1:
+            return samples[0, ...]
+        return np.asarray(samples.max(0) if reading.stack == "max" else samples.mean(0, np.float64))
+
+    def show(self, reading: Reading, window: IntensityRange | None) -> Image.Image:
+        """An L or RGB image in which the ends of `window` are black and white."""
+        values = self.project(reading)
+        low, high = window or self.full_scale or (float(values.min()), float(values.max()))
+        # Writers often label a fourth dye as alpha. Whoever picks channels knows better.
+        opacity = None if reading.channels else self.opacity
+        height, width, channels = values.shape
+        pixels = np.zeros((height, width, 1 if channels == 1 else 3), np.uint8)
+        rows = max(1, _BAND_PIXELS // width)
+        for top in range(0, height, rows):
+            band = slice(top, top + rows)
+            levels = ((values[band].astype(np.float64) - low) / (high - low or 1)).clip(0, 1)
+            if opacity is not None:
+                ink = levels if self.premultiplied else levels * opacity[band]
+                levels = np.minimum(ink + (1 - opacity[band]), 1)
+            pixels[band, :, :channels] = np.rint(levels * 255)
+        return Image.fromarray(pixels[..., 0] if channels == 1 else pixels)
+
+
+def peak(dtype: np.dtype[Any], bits: int | None = None) -> int:
+    """The value that means full ink or full opacity."""
+    if dtype.kind == "f":
+        return 1
+    return (1 << (bits or 8 * dtype.itemsize) - (dtype.kind == "i")) - 1
+
+
+def _full_scale(samples: NDArray[Any], bits: int | None) -> IntensityRange | None:
+    if samples.dtype.kind != "u":
+        return None
+    # A depth equal to the container's says nothing: 12-bit cameras write "16 bits" too.
+    if bits is None or bits == 8 * samples.itemsize:
+        used = int(samples.max()).bit_length()
+        bits = next(depth for depth in _CAMERA_DEPTHS if depth >= used)
+    return 0, peak(samples.dtype, bits)
