@@ -102,7 +102,9 @@ def _split_notes(
 ) -> Iterator[str]:
     """Where the split had to differ from what a user would expect."""
     placed = list(zip(images, parts, strict=True))
-    moved = [im.sample.path for im, part in placed if known.get(im.file_hash, part) != part]
+    moved = [
+        image.sample.path for image, part in placed if known.get(image.file_hash, part) != part
+    ]
     if moved:
         yield f"Moved {count(len(moved), 'image')} to another part than before: {some(moved)}."
 
@@ -113,7 +115,10 @@ def _split_notes(
             yield f"The {wanted} part has no images of {some([repr(label) for label in absent])}."
 
     learned, available = parts.count("train"), len(parts) - parts.count("test")
-    if 2 * learned <= available and not any(image.sample.split == "val" for image in images):
+    if any(image.sample.split == "val" for image in images):
+        if len({part for image, part in placed if image.sample.split == "val"}) == 1:
+            yield "The given val cannot be halved, so some training images are set aside as well."
+    elif 2 * learned <= available:
         yield (
             f"Only {learned:,} of {available:,} images are learned from: there are too few images "
             "or groups to set less aside for tuning and check."

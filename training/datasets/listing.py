@@ -1,6 +1,7 @@
 """From the DATA argument to labelled paths."""
 
 import unicodedata
+from collections.abc import Mapping
 from pathlib import Path
 
 from polyvote.errors import DataError, NotFoundError
@@ -15,13 +16,21 @@ def list_samples(data: Path) -> Listing:
     if not data.exists():
         raise NotFoundError(f"there is no file or folder at {data}")
     listing = list_folders(data) if data.is_dir() else list_table(data)
-    _refuse_lookalike_labels(listing)
+    examples = {sample.label: sample.path for sample in reversed(listing.samples)}
+    _refuse_undecodable_labels(examples)
+    _refuse_lookalike_labels(examples)
     return listing
 
 
-def _refuse_lookalike_labels(listing: Listing) -> None:
+def _refuse_undecodable_labels(examples: Mapping[str, Path]) -> None:
+    """Bytes that are not text, as an old archive leaves in folder names, fit in no manifest."""
+    for label in examples:
+        if any(unicodedata.category(character) == "Cs" for character in label):
+            raise DataError(f"the class folder {label!a} has a name that is not UTF-8; rename it")
+
+
+def _refuse_lookalike_labels(examples: Mapping[str, Path]) -> None:
     """Only the user knows whether "Cat" is a slip for "cat" or a class of its own."""
-    examples = {sample.label: sample.path for sample in reversed(listing.samples)}
     spellings: dict[str, list[str]] = {}
     for label, path in sorted(examples.items()):
         likeness = unicodedata.normalize("NFKC", label).casefold().rstrip(".")

@@ -8,6 +8,7 @@ from the other: as the data grows, only clusters near the two cuts change sides.
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import cycle
 from typing import Literal, get_args
 
 from polyvote.errors import DataError
@@ -23,6 +24,8 @@ SET_ASIDE_SHARE = 0.1
 
 @dataclass(slots=True)
 class _Cluster:
+    """Images that share one part. A settled cluster keeps the part of an earlier version."""
+
     images: list[Image]
     labels: Counter[str]
     part: Part
@@ -43,6 +46,7 @@ def assign_parts(images: Sequence[Image], known: Mapping[str, Part]) -> list[Par
         clusters = [_start(members, earlier, has_val=has_val) for members in ranked]
         _halve([cluster for cluster in clusters if cluster.in_val])
         plan = _Plan(clusters)
+        # With a given val, train gives up images only to a part that val could not fill.
         plan.fill([part for part in SET_ASIDE if not (has_val and plan.held[part])])
         if not (lack := plan.lack()):
             parts = {image.slot: cluster.part for cluster in clusters for image in cluster.images}
@@ -81,22 +85,24 @@ def _start(members: list[Image], known: Mapping[str, Part], *, has_val: bool) ->
         labels=Counter(image.sample.label for image in members),
         part=earlier.pop() if settled else allowed[0],
         settled=settled,
-        in_val="train" not in allowed and "test" not in allowed,
+        in_val="val" in given,
     )
 
 
 def _halve(val: list[_Cluster]) -> None:
     """Move half of each class of a given val from check, where it starts, to tuning."""
-    quotas = {label: size / 2 for label, size in _tally(val).items()}
+    # The nudges make classes take turns in giving their odd image to tuning.
+    nudged = zip(sorted(_tally(val).items()), cycle([0.25, -0.25]))
+    quotas = {label: size / 2 + nudge for (label, size), nudge in nudged}
     tuning = _tally([cluster for cluster in val if cluster.part == "tuning"])
     unsettled = [cluster for cluster in val if not cluster.settled]
-    in_check = sum(cluster.part == "check" for cluster in val)
+    left_in_check = sum(cluster.part == "check" for cluster in val)
     for cluster in unsettled:
-        wanted = _comes_closer(tuning, cluster, quotas) or (not tuning and in_check == 2)
-        if wanted and in_check > 1:
+        last_chance = not tuning and left_in_check == 2
+        if left_in_check > 1 and (last_chance or _comes_closer(tuning, cluster, quotas)):
             cluster.part = "tuning"
-            tuning += cluster.labels
-            in_check -= 1
+            tuning.update(cluster.labels)
+            left_in_check -= 1
 
 
 class _Plan:
@@ -172,11 +178,11 @@ class _Plan:
 
 def _comes_closer(held: Counter[str], cluster: _Cluster, quotas: Mapping[str, float]) -> bool:
     """Whether adding `cluster` lowers the squared relative distance from the quotas."""
+    labels = sorted(cluster.labels)
 
     def distance(added: Counter[str]) -> float:
-        return sum(((held[name] + added[name]) / quotas[name] - 1) ** 2 for name in labels)
+        return sum(((held[label] + added[label]) / quotas[label] - 1) ** 2 for label in labels)
 
-    labels = sorted(cluster.labels)
     return distance(cluster.labels) < distance(Counter())
 
 

@@ -4,6 +4,7 @@ import csv
 import io
 import unicodedata
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 from polyvote.errors import DataError
@@ -110,13 +111,9 @@ def _locate(folder: Path, text: str) -> Path:
     """The file meant, also where the table was written on Windows or the file named on a Mac."""
     text = text.replace("\\", "/")
     if not text.isascii():
-        for spelling in (
-            text,
-            unicodedata.normalize("NFC", text),
-            unicodedata.normalize("NFD", text),
-        ):
-            if (folder / spelling).exists():
-                return folder / spelling
+        spellings = [text, unicodedata.normalize("NFC", text), unicodedata.normalize("NFD", text)]
+        with suppress(OSError):
+            text = next((name for name in spellings if (folder / name).exists()), text)
     return folder / text
 
 
