@@ -2,22 +2,30 @@
 
 import importlib
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import NamedTuple
+from functools import cached_property
+from typing import cast
 
 from polyvote.errors import ImageError
 from polyvote.images.quiet import quietly
 from polyvote.images.reading import Reading
 from polyvote.images.source import Source
 
+_Decoder = Callable[[bytes, Reading], Source]
 
-class _Format(NamedTuple):
-    name: str
-    suffixes: str
-    signature: bytes
-    # `module.Class`, imported on first use: most servers never need the scientific libraries.
-    decoder: str
+
+class _Format:
+    def __init__(self, name: str, suffixes: str, signature: bytes, decoder_name: str) -> None:
+        self.name, self.suffixes = name, suffixes.split()
+        self.signature = re.compile(signature, re.DOTALL)
+        self.decoder_name = decoder_name
+
+    @cached_property
+    def decoder(self) -> _Decoder:
+        """Imported on first use: most servers never need the scientific libraries."""
+        module, name = self.decoder_name.split(".")
+        return cast(_Decoder, getattr(importlib.import_module(f"polyvote.images.{module}"), name))
 
 
 _FORMATS = (
@@ -25,7 +33,7 @@ _FORMATS = (
     _Format("DICOM", ".dcm .dicom", rb".{128}DICM", "dicom.Dicom"),
     _Format("JPEG", ".jpg .jpeg .jpe .jfif .mpo", rb"\xff\xd8\xff", "pillow.Jpeg"),
     _Format("PNG", ".png", rb"\x89PNG", "png.Png"),
-    _Format("TIFF", ".tif .tiff .btf", rb"II[*+]\0|MM\0[*+]", "tiff.Tiff"),
+    _Format("TIFF", ".tif .tiff .btf", rb"II[*+]\0(?!....CR\x02)|MM\0[*+]", "tiff.Tiff"),
     _Format("WebP", ".webp", rb"RIFF....WEBP", "pillow.WebP"),
     _Format("AVIF", ".avif", rb"....ftyp(....){0,8}avi[fs]", "pillow.Avif"),
     _Format("HEIC", ".heic .heif .hif", rb"....ftyp(he[iv][cxms]|m[is]f1)", "heic.Heic"),
@@ -44,18 +52,17 @@ _OTHER_FORMATS = {
     "Zeiss CZI": rb"ZISRAWFILE",
 }
 
-IMAGE_SUFFIXES = frozenset(suffix for known in _FORMATS for suffix in known.suffixes.split())
+IMAGE_SUFFIXES = frozenset(suffix for known in _FORMATS for suffix in known.suffixes)
 
 
 @contextmanager
 def open_file(data: bytes, reading: Reading, max_pixels: int) -> Iterator[Source]:
     """Read and check the header. Whatever fails here or inside the block is an `ImageError`."""
     known = _recognise(data)
-    module, name = known.decoder.split(".")
-    decoder = getattr(importlib.import_module(f"polyvote.images.{module}"), name)
+    decoder = known.decoder  # Outside the `try`: a broken installation is not the file's fault.
     try:
         with quietly():
-            source: Source = decoder(data, reading)
+            source = decoder(data, reading)
             source.header.check_size(max_pixels)
             source.header.check_reading(reading)
             yield source
@@ -74,11 +81,11 @@ def open_file(data: bytes, reading: Reading, max_pixels: int) -> Iterator[Source
 def _recognise(data: bytes) -> _Format:
     if not data:
         raise ImageError("empty", "the file is empty")
+    for known in _FORMATS:
+        if known.signature.match(data):
+            return known
     for name, signature in _OTHER_FORMATS.items():
         if re.match(signature, data, re.DOTALL):
             raise ImageError("unsupported", f"{name} files are not read; convert to TIFF or PNG")
-    for known in _FORMATS:
-        if re.match(known.signature, data, re.DOTALL):
-            return known
     names = ", ".join(known.name for known in _FORMATS)
     raise ImageError("not_an_image", f"the file is not an image: it is none of {names}")
