@@ -1,0 +1,67 @@
+"""Chooses how a version runs on this machine, and remembers the choice."""
+
+import contextlib
+import functools
+import os
+from importlib import metadata
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from polyvote.atomic import atomic_write
+from polyvote.engines import Plan
+from polyvote.engines.trial import Choice, run_trial
+from polyvote.errors import EngineError
+from polyvote.hashes import hash_bytes
+from polyvote.isolation import CrashError, run_isolated
+from polyvote.machine import processor, usable_cores
+from polyvote.manifest import Bundle
+from polyvote.options import EngineOptions
+
+REFERENCE_OPTIONS = EngineOptions(device="cpu", precision="fp32", engine="onnxruntime")
+
+_PACKAGES = ("polyvote", "onnxruntime", "onnxruntime-gpu", "openvino")
+_TRIAL_TIMEOUT_S = 120
+_TRIAL_TIMEOUT_PER_MEMBER_S = 30
+
+
+def choose_plan(bundle: Bundle, options: EngineOptions, home: Path) -> Choice:
+    cores, members = options.cores or usable_cores(), len(bundle.manifest.members)
+    reference = Plan.reference(cores=cores, members=members)
+    wishes, offers = ((o.engine, o.device, o.precision) for o in (options, REFERENCE_OPTIONS))
+    if wishes == offers:
+        return Choice(plan=reference, reason="it was asked for")
+
+    memory = home / "cache" / "plans" / f"{_trial_key(bundle, options, cores)}.json"
+    with contextlib.suppress(OSError, ValidationError):
+        return Choice.model_validate_json(memory.read_bytes())
+    try:
+        # Apart, so that a crashing engine spares the server and the losers take no memory here.
+        choice = run_isolated(
+            functools.partial(run_trial, bundle, options, cores),
+            timeout_s=_TRIAL_TIMEOUT_S + members * _TRIAL_TIMEOUT_PER_MEMBER_S,
+        )
+    except CrashError as error:
+        reason = f"the trial of the engines failed: {error}"
+        if all(wish in ("auto", offer) for wish, offer in zip(wishes, offers, strict=True)):
+            return Choice(plan=reference, reason=reason, settled=False)
+        raise EngineError(reason) from error
+    if choice.settled:
+        # A read-only home costs only another trial.
+        with contextlib.suppress(OSError), atomic_write(memory) as file:
+            file.write(choice.model_dump_json().encode())
+    return choice
+
+
+def _trial_key(bundle: Bundle, options: EngineOptions, cores: int) -> str:
+    """Everything that the outcome of a trial depends on."""
+    members = [member.id for member in bundle.manifest.members]
+    gpus = sorted(Path("/dev").glob("nvidia[0-9]*")), os.environ.get("CUDA_VISIBLE_DEVICES")
+    probes = bundle.probes and bundle.probes.name
+    facts = members, probes, options, cores, processor(), gpus, _installed_versions()
+    return hash_bytes(repr(facts).encode())
+
+
+@functools.cache
+def _installed_versions() -> list[list[str]]:
+    return [[found.version for found in metadata.distributions(name=name)] for name in _PACKAGES]

@@ -1,0 +1,12 @@
+"""Where Polyvote keeps its state."""
+
+import os
+from pathlib import Path
+
+import platformdirs
+
+
+def find_home(given: Path | None = None) -> Path:
+    """The folder given, else `POLYVOTE_HOME`, else the platform's folder for user data."""
+    chosen = given or os.environ.get("POLYVOTE_HOME") or platformdirs.user_data_path("polyvote")
+    return Path(chosen).expanduser().absolute()

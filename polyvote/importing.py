@@ -1,0 +1,39 @@
+"""Makes one version out of ONNX files and exported folders."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from polyvote.errors import InvalidInputError
+from polyvote.exports import read_export
+from polyvote.manifest import Bundle, Manifest
+from polyvote.names import check_name
+from polyvote.onnx_check import Stated, check_member, describe_model
+from polyvote.threads import map_ahead
+
+
+def gather(name: str, sources: Sequence[Path], stated: Stated, rule: str | None) -> Bundle:
+    """Check every member. An export keeps its metrics only if its answers stay as they were."""
+    check_name(name)
+    if stated != Stated() and all(source.is_dir() for source in sources):
+        raise InvalidInputError("an exported folder states its own labels and preprocessing")
+
+    def read(source: Path) -> Bundle:
+        if source.is_dir():
+            return _checked_export(source)
+        member = describe_model(source, stated)
+        return Bundle(Manifest.of(name, [member]), {member.sha256: source})
+
+    bundles = list(map_ahead(read, sources))
+    files = {digest: path for bundle in bundles for digest, path in bundle.files.items()}
+    first = bundles[0].manifest
+    if len(bundles) == 1 and rule in (None, first.fusion.rule):
+        return Bundle(first.model_copy(update={"name": name}), files)
+    members = [member for bundle in bundles for member in bundle.manifest.members]
+    return Bundle(Manifest.of(name, members, rule or "mean"), files)
+
+
+def _checked_export(folder: Path) -> Bundle:
+    bundle = read_export(folder)
+    bundle.verify()
+    list(map_ahead(lambda m: check_member(bundle.files[m.sha256], m), bundle.manifest.members))
+    return bundle

@@ -1,0 +1,164 @@
+"""What a member and a version are, as stored in the registry and in an export."""
+
+import unicodedata
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Annotated, Literal, Self
+
+from pydantic import AfterValidator, Field, JsonValue, model_validator
+
+from polyvote.errors import DamagedFileError, InvalidInputError
+from polyvote.fusion import Fusion
+from polyvote.hashes import hash_bytes, hash_file
+from polyvote.limits import MAX_MEMBERS
+from polyvote.metrics import Metrics
+from polyvote.names import Digest, Name, distinct_names
+from polyvote.preprocessing import Preprocessing
+from polyvote.record import Record, validating
+from polyvote.threads import map_ahead
+
+FORMAT_VERSION = 1
+
+
+def _clean_labels(labels: tuple[str, ...]) -> tuple[str, ...]:
+    cleaned = tuple(unicodedata.normalize("NFC", label).strip() for label in labels)
+    if len(cleaned) < 2 or not all(cleaned) or len(set(cleaned)) < len(cleaned):
+        raise ValueError("there must be at least two labels, all different and none empty")
+    return cleaned
+
+
+Labels = Annotated[tuple[str, ...], AfterValidator(_clean_labels)]
+
+
+class Member(Record):
+    """One trained network."""
+
+    name: Name
+    sha256: Digest
+    """Of its ONNX file."""
+    labels: Labels
+    """In the order of its outputs."""
+    preprocessing: Preprocessing
+    output: Literal["logits", "probabilities"] = "logits"
+    learned_from: Digest | None = None
+    """Of a text file that lists, a line each, the hashes of the images that it learned from."""
+    architecture: str | None = None
+    seed: int | None = None
+
+    @property
+    def id(self) -> str:
+        """The same for the same network read the same way, whatever it is called."""
+        return hash_bytes(self.model_dump_json(exclude={"name"}, exclude_none=True).encode())[:16]
+
+    @property
+    def digests(self) -> set[str]:
+        return {self.sha256} | ({self.learned_from} if self.learned_from else set())
+
+
+class TrainingRecord(Record):
+    """What it takes to train a version again."""
+
+    recipe: str
+    seed: int
+    settings: dict[str, JsonValue]
+    data_fingerprint: str
+    images: dict[str, int]
+    """How many each split had."""
+    device: str
+    precision: str
+    seconds: float
+
+
+class Manifest(Record):
+    """One immutable version of an ensemble."""
+
+    format_version: int = FORMAT_VERSION
+    name: Name
+    version: int = 0
+    """Given by the registry."""
+    created_at: datetime = Field(default_factory=lambda: datetime.now(UTC))
+    labels: Labels
+    members: tuple[Member, ...] = Field(min_length=1, max_length=MAX_MEMBERS)
+    fusion: Fusion = Fusion()
+    metrics: dict[Literal["check", "test"], Metrics] = Field(default_factory=dict)
+    training: TrainingRecord | None = None
+
+    @classmethod
+    def of(cls, name: str, members: Sequence[Member], rule: str = "mean") -> Self:
+        """A new combination of members. Nothing has been fitted or measured for it."""
+        if not members:
+            raise InvalidInputError("an ensemble needs at least one member")
+        names = distinct_names(member.name for member in members)
+        named = (m.model_copy(update={"name": n}) for m, n in zip(members, names, strict=True))
+        with validating("cannot make this ensemble"):
+            fusion = Fusion(rule=rule)
+            return cls(name=name, labels=members[0].labels, members=tuple(named), fusion=fusion)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_newer_format(cls, data: object) -> object:
+        if isinstance(data, dict) and data.get("format_version", FORMAT_VERSION) != FORMAT_VERSION:
+            raise ValueError("it was written by a newer release; upgrade Polyvote to read it")
+        return data
+
+    @model_validator(mode="after")
+    def _check_members(self) -> Self:
+        for member in self.members:
+            if odd := sorted(set(member.labels) ^ set(self.labels)):
+                raise ValueError(
+                    f"the labels of member {member.name} differ from the ensemble's: "
+                    f"only one side has {', '.join(map(repr, odd[:10]))}"
+                )
+        if self.member_names != distinct_names(self.member_names):
+            raise ValueError("two members have the same name")
+        ranking = self.fusion.ranking
+        if ranking is not None and sorted(ranking) != list(range(len(self.members))):
+            raise ValueError("the ranking must name each member once")
+        return self
+
+    @property
+    def reference(self) -> str:
+        return f"{self.name}@{self.version}"
+
+    @property
+    def member_names(self) -> list[str]:
+        return [member.name for member in self.members]
+
+    @property
+    def digests(self) -> set[str]:
+        return set().union(*(member.digests for member in self.members))
+
+
+@dataclass(frozen=True)
+class Bundle:
+    """A manifest together with the files that it names, wherever those lie."""
+
+    manifest: Manifest
+    files: Mapping[str, Path]
+    """By hash."""
+    probes: Path | None = None
+    """Held-out images for checking engines. Private: no export carries them."""
+
+    def verify(self) -> None:
+        """Raise `DamagedFileError`, naming every file that is not what the manifest says."""
+        owners = {digest: m.name for m in reversed(self.manifest.members) for digest in m.digests}
+
+        def problem(digest: str) -> str | None:
+            path = self.files[digest]
+            if path.is_file() and hash_file(path) == digest:
+                return None
+            state = "is damaged: its hash has changed" if path.exists() else "is missing"
+            return f"the file {path.name} of member {owners[digest]} {state}"
+
+        if problems := [found for found in map_ahead(problem, owners) if found]:
+            raise DamagedFileError(
+                f"{self.manifest.reference}: {'; '.join(problems)}. "
+                "Import a good copy, or train again."
+            )
+
+    def learned_hashes(self) -> set[str]:
+        """The hashes of every image that any member learned from."""
+        lists = {member.learned_from for member in self.manifest.members if member.learned_from}
+        return {line for digest in lists for line in self.files[digest].read_text().split()}

@@ -1,0 +1,61 @@
+"""How well an ensemble and its members do on labelled images."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from polyvote.arrays import Indices, Probabilities
+from polyvote.fusion import Fused
+from polyvote.record import Record
+
+# Keeps the log loss finite where a rule gives the right class no share at all.
+_SMALLEST_PROBABILITY = 1e-7
+
+
+class MemberMetrics(Record):
+    member: str
+    accuracy: float
+    log_loss: float
+
+
+class Metrics(Record):
+    images: int
+    accuracy: float
+    accuracy_interval: tuple[float, float]
+    """Wilson's 95% interval."""
+    log_loss: float
+    members: tuple[MemberMetrics, ...]
+
+
+def measure(
+    fused: Fused, members: Probabilities, targets: Indices, names: Sequence[str]
+) -> Metrics:
+    """Score the fused answers, and the members' own of shape [members, images, classes]."""
+    accuracy = float((fused.winners == targets).mean())
+    return Metrics(
+        images=len(targets),
+        accuracy=accuracy,
+        accuracy_interval=wilson_interval(accuracy, len(targets)),
+        log_loss=log_loss(fused.probabilities, targets),
+        members=tuple(
+            MemberMetrics(
+                member=name,
+                accuracy=float((own.argmax(axis=1) == targets).mean()),
+                log_loss=log_loss(own, targets),
+            )
+            for name, own in zip(names, members, strict=True)
+        ),
+    )
+
+
+def log_loss(probabilities: Probabilities, targets: Indices) -> float:
+    right = probabilities[np.arange(len(targets)), targets]
+    return float(-np.log(right.clip(_SMALLEST_PROBABILITY)).mean())
+
+
+def wilson_interval(share: float, count: int, z: float = 1.959964) -> tuple[float, float]:
+    centre = share + z * z / (2 * count)
+    spread = z * math.sqrt(share * (1 - share) / count + (z / (2 * count)) ** 2)
+    scale = 1 + z * z / count
+    return max(0.0, (centre - spread) / scale), min(1.0, (centre + spread) / scale)

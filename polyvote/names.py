@@ -1,0 +1,69 @@
+"""Names of ensembles, aliases and members. They end up in URLs and paths, so they stay plain."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Annotated, Self
+
+from pydantic import StringConstraints
+
+from polyvote.errors import InvalidInputError
+
+LIVE = "live"
+NAME_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9._-]{0,63}$"
+MAX_VERSION = 999_999_999
+
+Name = Annotated[str, StringConstraints(pattern=NAME_PATTERN)]
+Digest = Annotated[str, StringConstraints(pattern=r"^[0-9a-f]{64}$")]
+
+
+def check_name(name: str) -> str:
+    if not re.fullmatch(NAME_PATTERN, name):
+        raise InvalidInputError(
+            f"{name[:80]!r} is not a valid name: use up to 64 of A-Z, a-z, 0-9, '.', '_' and '-', "
+            "starting with a letter or digit"
+        )
+    return name
+
+
+def check_alias(alias: str) -> str:
+    if check_name(alias).isdigit():
+        raise InvalidInputError(f"an alias cannot be a number: NAME@{alias} means version {alias}")
+    return alias
+
+
+def name_from(text: str) -> str:
+    """The nearest valid name to a file's."""
+    return re.sub(r"[^A-Za-z0-9._-]+", "-", text).strip("._-")[:56] or "member"
+
+
+def distinct_names(names: Iterable[str]) -> list[str]:
+    """Number the repeats. Case does not count, since it does not on every file system."""
+    chosen: dict[str, str] = {}
+    for name in names:
+        candidate, count = name, 1
+        while candidate.lower() in chosen:
+            count += 1
+            candidate = f"{name[:56]}-{count}"
+        chosen[candidate.lower()] = candidate
+    return list(chosen.values())
+
+
+@dataclass(frozen=True)
+class Reference:
+    """`NAME@3` or `NAME@alias`. A bare name means `NAME@live`."""
+
+    name: str
+    target: int | str = LIVE
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        name, at, target = text.partition("@")
+        if not at:
+            return cls(check_name(name))
+        if re.fullmatch(r"[0-9]{1,9}", target):
+            return cls(check_name(name), int(target))
+        return cls(check_name(name), check_alias(target))
+
+    def __str__(self) -> str:
+        return f"{self.name}@{self.target}"

@@ -1,0 +1,71 @@
+"""The answers that the Python API, the CLI and the server give."""
+
+from collections.abc import Iterable
+from typing import Self
+
+from pydantic import BaseModel, Field
+
+from polyvote.errors import PolyvoteError
+
+
+class Vote(BaseModel):
+    """One member's own answer."""
+
+    member: str
+    label: str
+    confidence: float
+
+
+class Prediction(BaseModel):
+    filename: str
+    label: str
+    confidence: float = Field(description="The fused probability of `label`.")
+    agreement: float = Field(description="The share of members that voted for `label`.")
+    probabilities: dict[str, float]
+    votes: list[Vote]
+
+
+class Problem(BaseModel):
+    code: str
+    message: str
+
+    @classmethod
+    def of(cls, error: PolyvoteError) -> Self:
+        return cls(code=error.code, message=str(error))
+
+
+class Failure(BaseModel):
+    """Stands in the place of an image that could not be classified."""
+
+    filename: str
+    error: Problem
+
+
+class Runtime(BaseModel):
+    engine: str
+    device: str
+    precision: str
+
+
+class Timing(BaseModel):
+    """Milliseconds. Stages overlap and members run side by side, so parts can exceed the total."""
+
+    decode: float = 0.0
+    queue: float = 0.0
+    inference: float = 0.0
+    fusion: float = 0.0
+    total: float = 0.0
+    members: dict[str, float] = Field(default_factory=dict)
+
+    def add_members(self, names: Iterable[str], milliseconds: Iterable[float]) -> None:
+        for name, spent in zip(names, milliseconds, strict=True):
+            self.members[name] = self.members.get(name, 0.0) + spent
+
+
+class PredictReply(BaseModel):
+    ensemble: str
+    version: int
+    fusion: str
+    runtime: Runtime
+    predictions: list[Prediction | Failure] = Field(description="In the order of the upload.")
+    timing_ms: Timing
