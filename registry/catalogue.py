@@ -1,0 +1,210 @@
+"""The registry's operations.
+
+Files are written before the transaction that names them, and removed after the one that forgets
+them. So a crash at any point leaves the old state or the new, and at worst an unused file.
+"""
+
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from filelock import FileLock
+from sqlalchemy import delete, select
+
+from polyvote.errors import ConflictError, StorageError
+from polyvote.hashes import hash_file
+from polyvote.manifest import Bundle, Manifest, Member
+from polyvote.names import LIVE, Reference, check_alias
+from registry import queries, rows
+from registry.database import Database, storage_errors
+from registry.rows import EnsembleEntry
+from registry.store import FileStore
+from registry.tables import (
+    AliasRow,
+    EnsembleRow,
+    MemberRow,
+    PlacementRow,
+    VersionRow,
+    memberships,
+)
+
+
+@dataclass(frozen=True)
+class StoredVersion:
+    id: int
+    """Never used again, even where a deleted name is."""
+    bundle: Bundle
+
+
+class Registry:
+    """Safe to use from several threads and processes at once."""
+
+    def __init__(self, home: Path) -> None:
+        self.home = home
+        with storage_errors(home):
+            home.mkdir(mode=0o700, parents=True, exist_ok=True)
+        self._database = Database(home / "registry.db")
+        self._files = FileStore(home / "store")
+        self._probes = FileStore(home / "probes")
+
+    # Versions
+
+    def names(self) -> list[str]:
+        with self._database.reading() as session:
+            return queries.ensemble_names(session)
+
+    def describe(self, name: str) -> EnsembleEntry:
+        with self._database.reading() as session:
+            return rows.read_entry(session, name)
+
+    def describe_all(self) -> list[EnsembleEntry]:
+        with self._database.reading() as session:
+            return [rows.read_entry(session, name) for name in queries.ensemble_names(session)]
+
+    def resolve(self, reference: Reference) -> StoredVersion:
+        with self._database.reading() as session:
+            row = queries.find_version(session, reference)
+            manifest = rows.read_manifest(row)
+            probes = self._probes.path(row.probes) if row.probes else None
+            return StoredVersion(row.id, Bundle(manifest, self._paths(manifest.digests), probes))
+
+    def version_ids(self) -> dict[Reference, int]:
+        """What every version number and alias stands for, without reading any manifest."""
+        numbers = select(EnsembleRow.name, VersionRow.number, VersionRow.id).join(VersionRow)
+        aliases = select(EnsembleRow.name, AliasRow.name, AliasRow.version_id).join(AliasRow)
+        with self._database.reading() as session:
+            found = [*session.execute(numbers), *session.execute(aliases)]
+        return {Reference(name, target): version_id for name, target, version_id in found}
+
+    def add_version(
+        self, bundle: Bundle, *, promote: bool = False, placements: Mapping[str, str] | None = None
+    ) -> Manifest:
+        """Store a bundle under the next number. It goes live if asked to, or if it is the first."""
+        with self._changing_files():
+            for digest in bundle.manifest.digests:
+                self._files.put(bundle.files[digest], digest)
+            probes = hash_file(bundle.probes) if bundle.probes else None
+            if bundle.probes and probes:
+                self._probes.put(bundle.probes, probes)
+            with self._database.writing() as session:
+                ensemble = rows.ensure_ensemble(session, bundle.manifest.name)
+                first = not queries.version_numbers(session, ensemble)
+                ensemble.last_version += 1
+                manifest = bundle.manifest.model_copy(update={"version": ensemble.last_version})
+                members = {
+                    member.id: rows.ensure_member(session, member) for member in manifest.members
+                }
+                version = VersionRow(
+                    ensemble_id=ensemble.id,
+                    number=manifest.version,
+                    manifest=manifest.model_dump_json(),
+                    probes=probes,
+                    members=list(members.values()),
+                )
+                session.add(version)
+                session.flush()
+                if first or promote:
+                    rows.move_alias(session, version, LIVE, rollback=False)
+                rows.remember_placements(session, ensemble, placements or {})
+        return manifest
+
+    def placements(self, name: str) -> dict[str, str]:
+        """The split that each image had when this name was last trained on it, by file hash."""
+        query = select(PlacementRow.file_hash, PlacementRow.part).join(EnsembleRow)
+        with self._database.reading() as session:
+            return dict(session.execute(query.where(EnsembleRow.name == name)).all())
+
+    def delete(self, name: str, number: int | None = None, *, force: bool = False) -> None:
+        """Delete one version, or all of a name, and the files that nothing else uses."""
+        with self._changing_files():
+            with self._database.writing() as session:
+                ensemble = queries.find_ensemble(session, name)
+                for alias, target in queries.aliases(session, ensemble).items():
+                    if number in (None, target) and not force:
+                        raise ConflictError(
+                            f"{name}@{target} is in use as {name}@{alias}; "
+                            "promote another version first, or force the deletion"
+                        )
+                one = number is not None and queries.find_version(session, Reference(name, number))
+                session.delete(one or ensemble)
+                unused = MemberRow.id.not_in(select(memberships.c.member_id))
+                session.execute(delete(MemberRow).where(unused, ~MemberRow.standalone))
+            self._remove_unused_files()
+
+    # Aliases
+
+    def move_alias(self, name: str, alias: str, number: int, *, rollback: bool = False) -> None:
+        with self._database.writing() as session:
+            version = queries.find_version(session, Reference(name, number))
+            rows.move_alias(session, version, check_alias(alias), rollback=rollback)
+
+    def rollback_target(self, name: str, alias: str = LIVE) -> int:
+        """Where the alias stood before its last promotion. Each rollback goes one further back."""
+        with self._database.reading() as session:
+            ensemble = queries.find_ensemble(session, name)
+            trail: list[int] = []
+            for move in (m for m in queries.alias_moves(session, ensemble) if m.alias == alias):
+                while move.rollback and trail and trail.pop() != move.version:
+                    pass
+                trail.append(move.version)
+            others = set(queries.version_numbers(session, ensemble)) - set(trail[-1:])
+        if earlier := [number for number in trail if number in others]:
+            return earlier[-1]
+        raise ConflictError(f"{name}@{alias} has no earlier version to go back to")
+
+    # Members
+
+    def members(self) -> list[Member]:
+        with self._database.reading() as session:
+            return rows.all_members(session)
+
+    def add_member(self, member: Member, path: Path) -> None:
+        """Store a network that belongs to no version yet."""
+        with self._changing_files():
+            self._files.put(path, member.sha256)
+            with self._database.writing() as session:
+                rows.ensure_member(session, member).standalone = True
+
+    def combine(self, name: str, member_ids: Sequence[str], rule: str) -> Bundle:
+        """A bundle of registered members, ready for `add_version`."""
+        with self._database.reading() as session:
+            members = [rows.read_member(queries.find_member(session, each)) for each in member_ids]
+        manifest = Manifest.of(name, members, rule)
+        return Bundle(manifest, self._paths(manifest.digests))
+
+    def delete_member(self, member_id: str) -> None:
+        with self._changing_files():
+            with self._database.writing() as session:
+                member = queries.find_member(session, member_id)
+                if session.scalar(select(memberships).filter_by(member_id=member_id).limit(1)):
+                    raise ConflictError(
+                        f"member {member_id} belongs to a version; delete that first"
+                    )
+                session.delete(member)
+            self._remove_unused_files()
+
+    # Files
+
+    def _paths(self, digests: set[str]) -> dict[str, Path]:
+        return {digest: self._files.path(digest) for digest in digests}
+
+    @contextlib.contextmanager
+    def _changing_files(self) -> Iterator[None]:
+        """One writer at a time, so that none removes a file that another is about to name."""
+        with storage_errors(self.home), FileLock(self.home / "store.lock"):
+            self._files.remove_partial_files()
+            self._probes.remove_partial_files()
+            try:
+                yield
+            except (OSError, StorageError):
+                with contextlib.suppress(OSError, StorageError):
+                    self._remove_unused_files()  # a full disk gets its space back
+                raise
+
+    def _remove_unused_files(self) -> None:
+        with self._database.reading() as session:
+            used = {digest for member in rows.all_members(session) for digest in member.digests}
+            probes = {digest for digest in session.scalars(select(VersionRow.probes)) if digest}
+        self._files.keep_only(used)
+        self._probes.keep_only(probes)

@@ -1,0 +1,12 @@
+"""Alembic's entry point. It runs inside the transaction that `Database` opened."""
+
+from alembic import context
+
+from registry.tables import Base
+
+context.configure(
+    connection=context.config.attributes["connection"],
+    target_metadata=Base.metadata,
+    render_as_batch=True,
+)
+context.run_migrations()

@@ -1,0 +1,58 @@
+"""Look-ups inside a transaction. Each says what there is instead of what it cannot find."""
+
+from sqlalchemy import select
+from sqlalchemy.orm import Session
+
+from polyvote.errors import NotFoundError
+from polyvote.names import Reference
+from registry.tables import AliasMoveRow, AliasRow, EnsembleRow, MemberRow, VersionRow
+
+HOW_TO_TRAIN = "train one with `polyvote train DATA --name NAME`, or use `polyvote import`"
+
+
+def ensemble_names(session: Session) -> list[str]:
+    """Those that have a version."""
+    query = select(EnsembleRow.name).join(VersionRow).distinct().order_by(EnsembleRow.name)
+    return list(session.scalars(query))
+
+
+def find_ensemble(session: Session, name: str) -> EnsembleRow:
+    query = select(EnsembleRow).join(VersionRow).where(EnsembleRow.name == name).limit(1)
+    if ensemble := session.scalar(query):
+        return ensemble
+    names = ensemble_names(session)
+    advice = f"the registry has {', '.join(names[:20])}" if names else HOW_TO_TRAIN
+    raise NotFoundError(f"there is no ensemble named {name}; {advice}")
+
+
+def find_version(session: Session, reference: Reference) -> VersionRow:
+    ensemble = find_ensemble(session, reference.name)
+    target = reference.target
+    number = target if isinstance(target, int) else aliases(session, ensemble).get(target)
+    query = select(VersionRow).filter_by(ensemble_id=ensemble.id, number=number)
+    if version := session.scalar(query):
+        return version
+    kind = "version" if isinstance(target, int) else "alias"
+    numbers = ", ".join(map(str, version_numbers(session, ensemble)[-20:]))
+    raise NotFoundError(f"{ensemble.name} has no {kind} {target}; its versions are {numbers}")
+
+
+def find_member(session: Session, member_id: str) -> MemberRow:
+    if member := session.get(MemberRow, member_id):
+        return member
+    raise NotFoundError(f"there is no member with the id {member_id[:80]!r}")
+
+
+def version_numbers(session: Session, ensemble: EnsembleRow) -> list[int]:
+    query = select(VersionRow.number).filter_by(ensemble_id=ensemble.id)
+    return sorted(session.scalars(query))
+
+
+def aliases(session: Session, ensemble: EnsembleRow) -> dict[str, int]:
+    query = select(AliasRow.name, VersionRow.number).join(VersionRow)
+    return dict(session.execute(query.where(AliasRow.ensemble_id == ensemble.id)).all())
+
+
+def alias_moves(session: Session, ensemble: EnsembleRow) -> list[AliasMoveRow]:
+    query = select(AliasMoveRow).filter_by(ensemble_id=ensemble.id).order_by(AliasMoveRow.id)
+    return list(session.scalars(query))
