@@ -1,0 +1,38 @@
+"""The `polyvote` command. Commands import what they need when they run, so `--help` is instant."""
+
+import sys
+
+import typer
+
+from app.cli import ensembles, models, predict, serve, train
+from app.cli.flags import with_flags
+from app.cli.output import say
+from polyvote.errors import PolyvoteError
+
+cli = typer.Typer(
+    help="Turn a folder of labelled images into an ensemble of CNNs, and serve it.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+for name, command in {
+    "train": train.train,
+    "serve": serve.serve,
+    "predict": predict.predict,
+    "evaluate": predict.evaluate,
+    "import": models.import_models,
+    "export": models.export,
+    "doctor": serve.doctor,
+    "token": serve.token,
+}.items():
+    cli.command(name)(with_flags(command))
+cli.add_typer(ensembles.commands, name="ensembles")
+
+
+def main() -> None:
+    try:
+        cli(prog_name="polyvote")
+    except (PolyvoteError, OSError) as error:
+        say(f"Error: {error}")
+        sys.exit(1)

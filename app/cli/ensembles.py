@@ -1,0 +1,160 @@
+"""`polyvote ensembles`: looking after the registry."""
+
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from app.cli.flags import Home, Json, Version, with_flags
+from app.cli.output import print_json, print_metrics, print_table, printable, say
+from polyvote.errors import InvalidInputError
+
+if TYPE_CHECKING:
+    from polyvote.manifest import Manifest
+    from registry import Registry
+
+Alias = Annotated[str, typer.Option(help="The alias to move.")]
+Number = Annotated[
+    int | None, typer.Argument(metavar="[VERSION]", help="Or write NAME@VERSION.", min=1)
+]
+
+commands = typer.Typer(help="List, describe, promote, roll back and delete.", no_args_is_help=True)
+
+
+@commands.command("list")
+@with_flags
+def list_ensembles(home: Home, as_json: Json = False) -> None:
+    """List every version of every ensemble."""
+    from app.summaries import summarise
+    from registry import HOW_TO_TRAIN
+
+    summaries = [summarise(entry) for entry in home.registry().describe_all()]
+    if not summaries:
+        say(f"There are no ensembles yet; {HOW_TO_TRAIN}.")
+    if as_json:
+        print_json({"ensembles": summaries})
+    elif summaries:
+        rows = (
+            (
+                f"{summary.name}@{version.version}",
+                ", ".join(version.aliases),
+                version.members,
+                version.classes,
+                f"{version.metrics['check'].accuracy:.1%}" if "check" in version.metrics else "",
+                f"{version.created_at:%Y-%m-%d %H:%M}",
+            )
+            for summary in summaries
+            for version in summary.versions
+        )
+        print_table(("version", "aliases", "members", "classes", "accuracy", "made (UTC)"), rows)
+
+
+@commands.command()
+@with_flags
+def show(version: Version, home: Home, as_json: Json = False) -> None:
+    """Describe one version, and how its ensemble's aliases have moved."""
+    from polyvote.names import Reference
+
+    registry = home.registry()
+    manifest = registry.resolve(Reference.parse(version)).bundle.manifest
+    entry = registry.describe(manifest.name)
+    if as_json:
+        print_json(dict(manifest) | {"aliases": entry.aliases, "history": entry.history})
+        return
+    print(f"{manifest.reference}, fused by {manifest.fusion.rule}")
+    print(f"Labels: {printable(', '.join(manifest.labels))}")
+    if record := manifest.training:
+        print(printable(f"Recipe {record.recipe}, seed {record.seed}, {record.seconds:.0f} s"))
+    print_table(
+        ("member", "id", "architecture", "input"),
+        (
+            (
+                m.name,
+                m.id,
+                m.architecture or "",
+                f"{m.preprocessing.width}x{m.preprocessing.height}",
+            )
+            for m in manifest.members
+        ),
+    )
+    for part, metrics in manifest.metrics.items():
+        print_metrics(f"The {part} split", metrics)
+    for move in entry.history:
+        verb = "went back to" if move.rollback else "moved to"
+        print(f"{move.moved_at:%Y-%m-%d %H:%M} UTC: {move.alias} {verb} version {move.version}")
+
+
+@commands.command()
+@with_flags
+def promote(
+    version: Annotated[
+        str, typer.Argument(metavar="NAME", help="NAME@VERSION, or NAME for its newest.")
+    ],
+    home: Home,
+    number: Number = None,
+    alias: Alias = "live",
+    as_json: Json = False,
+) -> None:
+    """Point an alias at a version. Running servers follow without dropping a request."""
+    registry = home.registry()
+    name, number = _name_and_number(registry, version, number)
+    _move(registry, name, alias, number or registry.describe(name).versions[-1].version, as_json)
+
+
+@commands.command()
+@with_flags
+def rollback(name: str, home: Home, alias: Alias = "live", as_json: Json = False) -> None:
+    """Undo the last promotion."""
+    registry = home.registry()
+    _move(registry, name, alias, registry.rollback_target(name, alias), as_json, rollback=True)
+
+
+@commands.command()
+@with_flags
+def delete(
+    version: Annotated[str, typer.Argument(metavar="NAME", help="NAME@VERSION, or NAME for all.")],
+    home: Home,
+    number: Number = None,
+    force: Annotated[bool, typer.Option("--force", help="Even if an alias points at it.")] = False,
+) -> None:
+    """Delete a version or a whole ensemble, and the files that nothing else uses."""
+    registry = home.registry()
+    name, number = _name_and_number(registry, version, number)
+    registry.delete(name, number, force=force)
+    print(f"Deleted {name}@{number}." if number else f"Deleted {name} and all its versions.")
+
+
+def report_new_version(registry: "Registry", manifest: "Manifest", as_json: bool) -> None:
+    live = registry.describe(manifest.name).aliases.get("live") == manifest.version
+    if as_json:
+        print_json(dict(manifest) | {"live": live})
+        return
+    for part, metrics in manifest.metrics.items():
+        print_metrics(f"The {part} split", metrics)
+    promotion = f"; to serve it, run `polyvote ensembles promote {manifest.reference}`"
+    print(f"Registered {manifest.reference}{', which is live' if live else promotion}.")
+
+
+def _name_and_number(registry: "Registry", text: str, number: int | None) -> tuple[str, int | None]:
+    """Here a bare name picks no version, where elsewhere it means the live one."""
+    from polyvote.names import Reference, check_name
+
+    if "@" in text and number:
+        raise InvalidInputError("give the version once: NAME@VERSION, or NAME VERSION")
+    if "@" not in text and not number:
+        return check_name(text), None
+    reference = Reference.parse(f"{text}@{number}" if number else text)
+    return reference.name, registry.resolve(reference).bundle.manifest.version
+
+
+def _move(
+    registry: "Registry", name: str, alias: str, number: int, as_json: bool, rollback: bool = False
+) -> None:
+    from polyvote.names import Reference
+
+    # A running server would keep the old version, but the next one to start would have none.
+    registry.resolve(Reference(name, number)).bundle.verify()
+    registry.move_alias(name, alias, number, rollback=rollback)
+    if as_json:
+        print_json({"name": name, "alias": alias, "version": number})
+    else:
+        print(f"{name}@{alias} is now version {number}.")

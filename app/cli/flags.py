@@ -1,0 +1,67 @@
+"""Turns dataclasses of settings into flags and `POLYVOTE_*` variables, so each is defined once."""
+
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from polyvote.options import setting
+
+if TYPE_CHECKING:
+    from registry import Registry
+
+Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Promote = Annotated[bool, typer.Option("--promote", help="Make the new version live at once.")]
+Version = Annotated[str, typer.Argument(metavar="NAME", help="NAME, NAME@VERSION or NAME@ALIAS.")]
+
+
+@dataclasses.dataclass(frozen=True)
+class Home:
+    home: Path | None = setting(
+        None, "Where all state is kept.", show_default="the platform's folder for user data"
+    )
+
+    def registry(self) -> "Registry":
+        from polyvote.home import find_home
+        from registry import Registry
+
+        return Registry(find_home(self.home))
+
+
+def with_flags(command: Callable[..., None]) -> Callable[..., None]:
+    """Replace each parameter that is a dataclass with one option for each of its fields."""
+    signature = inspect.signature(command)
+    groups = {
+        name: parameter.annotation
+        for name, parameter in signature.parameters.items()
+        if dataclasses.is_dataclass(parameter.annotation)
+    }
+
+    @functools.wraps(command)
+    def run(**values: Any) -> None:
+        for name, group in groups.items():
+            fields = {field.name: values.pop(field.name) for field in dataclasses.fields(group)}
+            values[name] = group(**fields)
+        command(**values)
+
+    plain = [parameter for name, parameter in signature.parameters.items() if name not in groups]
+    flags = [_flag(field) for group in groups.values() for field in dataclasses.fields(group)]
+    run.__signature__ = signature.replace(parameters=plain + flags)  # type: ignore[attr-defined]
+    run.__annotations__ = {parameter.name: parameter.annotation for parameter in plain + flags}
+    return run
+
+
+def _flag(field: dataclasses.Field[Any]) -> inspect.Parameter:
+    # A switch that is off by default needs no --no- form.
+    names = [f"--{field.name.replace('_', '-')}"] if field.default is False else []
+    option = typer.Option(*names, envvar=f"POLYVOTE_{field.name.upper()}", **field.metadata)
+    return inspect.Parameter(
+        field.name,
+        inspect.Parameter.KEYWORD_ONLY,
+        default=field.default,
+        annotation=Annotated[field.type, option],
+    )

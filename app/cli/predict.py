@@ -1,0 +1,164 @@
+"""`polyvote predict` and `polyvote evaluate`: answers with no server."""
+
+import csv
+import functools
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from app.cli.flags import Home, Json, Version
+from app.cli.output import (
+    ProgressDisplay,
+    print_json,
+    print_metrics,
+    printable,
+    say,
+    spreadsheet_text,
+)
+from app.cli.train import Data
+from app.parsing import parse_range
+from polyvote.errors import InvalidInputError, NotFoundError
+from polyvote.limits import MAX_PIXELS
+from polyvote.options import EngineOptions, setting
+
+if TYPE_CHECKING:
+    from polyvote.ensemble import Ensemble, Question
+    from polyvote.manifest import Bundle
+    from polyvote.replies import Failure, Prediction
+
+
+@dataclass(frozen=True)
+class QuestionFlags:
+    fusion: str | None = setting(None, "A fusion rule.", show_default="the version's")
+    intensity_range: str | None = setting(
+        None, "LOW,HIGH: the sensor's values that 0 and 255 stand for in 8-bit copies."
+    )
+    max_pixels: int = setting(MAX_PIXELS, "Pixels in one image.", min=1)
+
+    def question(self, top_k: int | None = None) -> "Question":
+        from polyvote.ensemble import Question
+
+        return Question(self.fusion, top_k, parse_range(self.intensity_range), self.max_pixels)
+
+
+def predict(
+    version: Version,
+    paths: Annotated[list[Path], typer.Argument(metavar="PATH...", help="Files and folders.")],
+    flags: QuestionFlags,
+    options: EngineOptions,
+    home: Home,
+    top_k: Annotated[
+        int | None, typer.Option(help="With --json: only the likeliest classes.")
+    ] = None,
+    as_json: Json = False,
+    as_csv: Annotated[bool, typer.Option("--csv", help="Print CSV.")] = False,
+) -> None:
+    """Classify files and folders. Like the server, it fails only if no image could be read."""
+    from polyvote.replies import Failure, Timing
+    from polyvote.stopwatch import Stopwatch
+    from training.datasets import find_images
+
+    if as_json and as_csv:
+        raise InvalidInputError("choose one of --json and --csv")
+    images, question = find_images(paths), flags.question(top_k if as_json else None)
+    ensemble, _ = _load(version, options, home)
+    stopwatch, timing, tally = Stopwatch(), Timing(), {True: 0, False: 0}
+
+    def answers() -> Iterator["Prediction | Failure"]:
+        for answer in ensemble.stream(images, question, timing):
+            tally[isinstance(answer, Failure)] += 1
+            yield answer
+
+    if as_json:
+        predictions = list(answers())
+        timing.total = stopwatch.ms
+        print(ensemble.reply(predictions, question, timing).model_dump_json())
+    elif as_csv:
+        _print_csv(answers(), ensemble.manifest.labels)
+    else:
+        _print_lines(answers())
+    if tally[True]:
+        say(f"{tally[True]:,} of {sum(tally.values()):,} files could not be classified.")
+    if not tally[False]:
+        raise NotFoundError("no image was classified")
+
+
+def evaluate(
+    version: Version,
+    data: Data,
+    flags: QuestionFlags,
+    options: EngineOptions,
+    home: Home,
+    as_json: Json = False,
+) -> None:
+    """Measure a version on labelled images, leaving out any that a member learned from."""
+    from polyvote import evaluation
+    from training.datasets import list_samples
+
+    listing = list_samples(data)
+    labelled = [(sample.path, sample.label) for sample in listing.samples]
+    ensemble, bundle = _load(version, options, home)
+    with ProgressDisplay() as progress:
+        on_progress = functools.partial(progress.update, "Evaluating")
+        learned = bundle.learned_hashes()
+        result = evaluation.evaluate(ensemble, labelled, learned, flags.question(), on_progress)
+    for note in listing.notes:
+        say(note)
+    if result.left_out:
+        say(f"Left out {result.left_out:,} image(s) that a member learned from.")
+    for failure in result.failures:
+        say(f"Left out {failure.filename}: {failure.error.message}")
+    if as_json:
+        print_json(result)
+    else:
+        print_metrics(f"{ensemble.manifest.reference}, fused by {result.fusion}", result)
+
+
+def _load(version: str, options: EngineOptions, home: Home) -> tuple["Ensemble", "Bundle"]:
+    from polyvote.ensemble import Ensemble
+    from polyvote.names import Reference
+
+    registry = home.registry()
+    bundle = registry.resolve(Reference.parse(version)).bundle
+    ensemble = Ensemble(bundle, options, registry.home)
+    say(f"{bundle.manifest.reference} runs with {ensemble.choice.plan}: {ensemble.choice.reason}")
+    return ensemble, bundle
+
+
+def _print_lines(answers: Iterable["Prediction | Failure"]) -> None:
+    from polyvote.replies import Failure
+
+    for answer in answers:
+        if isinstance(answer, Failure):
+            cells = answer.filename, f"error: {answer.error.code}", answer.error.message
+        else:
+            cells = answer.filename, answer.label, f"{answer.confidence:.3f}"
+        print(*map(printable, cells), sep="\t")
+
+
+def _print_csv(answers: Iterable["Prediction | Failure"], labels: Sequence[str]) -> None:
+    from polyvote.replies import Failure
+
+    columns = ["filename", "label", "confidence", "agreement", "error"]
+    # Text is quoted, so that it stays one cell where a spreadsheet splits at semicolons.
+    writer = csv.DictWriter(
+        sys.stdout,
+        [*columns, *(f"p({label})" for label in labels)],
+        quoting=csv.QUOTE_NONNUMERIC,
+        lineterminator="\n",
+    )
+    writer.writeheader()
+    for answer in answers:
+        row: dict[str, str | float] = {"filename": spreadsheet_text(answer.filename)}
+        if isinstance(answer, Failure):
+            row["error"] = f"{answer.error.code}: {answer.error.message}"
+        else:
+            shares = {f"p({label})": share for label, share in answer.probabilities.items()}
+            shares |= {"confidence": answer.confidence, "agreement": answer.agreement}
+            row["label"] = spreadsheet_text(answer.label)
+            row |= {column: round(share, 6) for column, share in shares.items()}
+        writer.writerow(row)
