@@ -2,9 +2,12 @@
 
 import csv
 from collections.abc import Callable
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from polyvote.errors import InvalidInputError
+
+if TYPE_CHECKING:
+    from polyvote.onnx_check import Stated
 
 Value = TypeVar("Value")
 
@@ -27,3 +30,20 @@ def parse_range(text: str | None) -> tuple[float, float] | None:
             return low, high
         case _:
             raise InvalidInputError("an intensity range is two numbers: LOW,HIGH")
+
+
+def parse_stated(
+    labels: str | None, size: int | None, mean: str | None, std: str | None, resampling: str | None
+) -> "Stated":
+    """What a user says about an ONNX file."""
+    from polyvote.onnx_check import Stated
+    from polyvote.record import validating
+
+    with validating("cannot describe a model that way"):
+        return Stated(
+            labels=parse_list(labels, str, "the labels"),
+            size=size,
+            mean=parse_list(mean, float, "the mean"),
+            std=parse_list(std, float, "the deviation"),
+            resampling=resampling,
+        )

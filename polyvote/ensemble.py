@@ -87,7 +87,9 @@ class Ensemble:
 
         def decode(numbered: tuple[int, ImageSource]) -> tuple[str, Prepared | ImageError, float]:
             number, image = numbered
-            name = os.fspath(image) if isinstance(image, str | os.PathLike) else str(number)
+            is_path = isinstance(image, str | os.PathLike)
+            # A file's name need not be UTF-8, but a reply must be.
+            name = os.fsencode(image).decode(errors="replace") if is_path else str(number)  # type: ignore[arg-type]
             return name, *self.decode(image, question)
 
         decoded = map_ahead(decode, enumerate(images), ahead=2 * self.batch_size)
@@ -148,7 +150,7 @@ class Ensemble:
             return [outcome for image in images for outcome in self._run_apart([image], timing)]
         timing.inference += stopwatch.ms
         timing.add_members(self.manifest.member_names, outputs.member_ms)
-        finite = np.isfinite(outputs.probabilities).all(axis=(0, 2))
+        finite = np.isfinite(outputs.probabilities.sum(axis=(0, 2)))
         return [
             outputs.probabilities[:, index]
             if sound

@@ -1,10 +1,11 @@
 """The `polyvote` command. Commands import what they need when they run, so `--help` is instant."""
 
 import sys
+from collections.abc import Callable
 
 import typer
 
-from app.cli import ensembles, models, predict, serve, train
+from app.cli import demo, ensembles, models, predict, serve, train
 from app.cli.flags import with_flags
 from app.cli.output import say
 from polyvote.errors import PolyvoteError
@@ -16,7 +17,7 @@ cli = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for name, command in {
+COMMANDS: dict[str, Callable[..., None]] = {
     "train": train.train,
     "serve": serve.serve,
     "predict": predict.predict,
@@ -25,7 +26,9 @@ for name, command in {
     "export": models.export,
     "doctor": serve.doctor,
     "token": serve.token,
-}.items():
+    "demo": demo.demo,
+}
+for name, command in COMMANDS.items():
     cli.command(name)(with_flags(command))
 cli.add_typer(ensembles.commands, name="ensembles")
 

@@ -35,7 +35,7 @@ class Home:
 def with_flags(command: Callable[..., None]) -> Callable[..., None]:
     """Replace each parameter that is a dataclass with one option for each of its fields."""
     signature = inspect.signature(command)
-    groups = {
+    groups: dict[str, Any] = {
         name: parameter.annotation
         for name, parameter in signature.parameters.items()
         if dataclasses.is_dataclass(parameter.annotation)

@@ -7,7 +7,7 @@ import typer
 
 from app.cli.ensembles import report_new_version
 from app.cli.flags import Home, Json, Promote, Version
-from app.parsing import parse_list
+from app.parsing import parse_stated
 
 
 def import_models(
@@ -36,17 +36,8 @@ def import_models(
 ) -> None:
     """Register ONNX files or an exported folder as one version."""
     from polyvote.importing import gather
-    from polyvote.onnx_check import Stated
-    from polyvote.record import validating
 
-    with validating("cannot import with these settings"):
-        stated = Stated(
-            labels=parse_list(labels, str, "the labels"),
-            size=size,
-            mean=parse_list(mean, float, "the mean"),
-            std=parse_list(std, float, "the deviation"),
-            resampling=resampling,
-        )
+    stated = parse_stated(labels, size, mean, std, resampling)
     registry = home.registry()
     manifest = registry.add_version(gather(name, models, stated, fusion), promote=promote)
     report_new_version(registry, manifest, as_json)

@@ -1,0 +1,41 @@
+"""`polyvote demo`: the whole product on data that needs no download."""
+
+import dataclasses
+import shlex
+import sys
+
+from app.cli.ensembles import report_new_version
+from app.cli.flags import Home
+from app.cli.output import ProgressDisplay
+from app.cli.serve import serve
+from app.cli.train import require_training
+from app.settings import Limits, ServerSettings
+from polyvote.options import EngineOptions
+
+_NAME = "demo-digits"
+# Small enough for two cores. A mirrored digit is not that digit.
+_CHANGES = {"architecture": "resnet18.a1_in1k", "size": 32, "epochs": 4, "flips": False}
+
+
+def demo(settings: ServerSettings, options: EngineOptions, home: Home) -> None:
+    """Train a small ensemble on handwritten digits, unless that is done already, and serve it."""
+    require_training()
+    from app.credentials import credentials_for
+    from training import pipeline
+    from training.digits import write_digits
+    from training.recipes import find_recipe
+
+    registry = home.registry()
+    data = registry.home / _NAME
+    example = write_digits(data)
+    if _NAME not in registry.names():
+        job = pipeline.Job(data, _NAME, find_recipe("default", **_CHANGES), device=options.device)
+        with ProgressDisplay() as progress:
+            report_new_version(registry, pipeline.train(job, registry, progress), as_json=False)
+
+    command = ["curl", "-F", f"files=@{example}", f"http://{settings.host}:{settings.port}/predict"]
+    if credentials_for(settings, registry.home).api_key:
+        command += ["-H", "Authorization: Bearer API_KEY"]
+    print(f"\nIn another terminal, classify a {example.parent.name}:\n\n{shlex.join(command)}\n")
+    sys.stdout.flush()
+    serve(dataclasses.replace(settings, ensemble=_NAME), options, Limits(), home)

@@ -1,0 +1,63 @@
+"""Assembles the FastAPI application."""
+
+from collections.abc import Callable
+from importlib.metadata import version
+from typing import NoReturn
+
+from fastapi import FastAPI, Request
+from fastapi.exceptions import RequestValidationError
+from fastapi_offline import FastAPIOffline
+from starlette.exceptions import HTTPException
+
+from app.credentials import Credentials
+from app.server.envelope import Envelope
+from app.server.errors import ErrorReply
+from app.server.gate import DOCS_ASSETS, Gate, is_open
+from app.server.routes import ensembles, members, predict, status
+from app.server.service import Service
+
+
+def create_app(
+    service: Service, credentials: Credentials, on_failure: Callable[[Exception], None]
+) -> FastAPI:
+    """`on_failure` hears that the default ensemble could not be loaded."""
+    app = FastAPIOffline(
+        title="Polyvote",
+        version=version("polyvote"),
+        summary="Classifies images with an ensemble of CNNs.",
+        redoc_url=None,
+        static_url=DOCS_ASSETS,
+        swagger_ui_parameters={"validatorUrl": None},  # it would call its maker's server
+        telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
+        lifespan=lambda _: service.running(on_failure),
+        responses={code: {"model": ErrorReply} for code in ("4XX", "5XX")},
+        exception_handlers=dict.fromkeys((HTTPException, RequestValidationError), _pass_on),
+    )
+    app.state.service = service
+    for routes in (predict, ensembles, members, status):
+        app.include_router(routes.router)
+    app.add_middleware(Gate, credentials=credentials, limits=service.limits)
+    app.add_middleware(Envelope, monitor=service.monitor)
+    _document_credentials(app)
+    return app
+
+
+async def _pass_on(_request: Request, error: Exception) -> NoReturn:
+    """Leave FastAPI's own errors to the envelope too, so that all replies have one form."""
+    raise error
+
+
+def _document_credentials(app: FastAPI) -> None:
+    """The gate is middleware, so FastAPI does not know of it."""
+    generate = app.openapi
+
+    def openapi() -> dict[str, object]:
+        schema = generate()
+        bearer = {"type": "http", "scheme": "bearer", "description": "See `polyvote token`."}
+        schema["components"]["securitySchemes"] = {"bearer": bearer}
+        for path, operations in schema["paths"].items():
+            for method, operation in operations.items():
+                operation["security"] = [] if is_open(method.upper(), path) else [{"bearer": []}]
+        return schema
+
+    app.openapi = openapi  # type: ignore[method-assign]

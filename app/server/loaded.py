@@ -1,0 +1,119 @@
+"""One version in service: it admits requests, decodes their images and has them batched."""
+
+import asyncio
+import time
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Executor
+from contextlib import contextmanager
+
+from app.server.batcher import Batcher, Caller
+from app.server.errors import overloaded
+from app.server.monitoring import Monitor
+from app.server.uploads import Upload
+from app.settings import Limits
+from polyvote.answers import Outcome
+from polyvote.ensemble import Ensemble, Question
+from polyvote.errors import ImageError
+from polyvote.replies import PredictReply
+
+# The weight of the newest batch in the running estimate of the engine's pace.
+_SMOOTHING = 0.2
+# Past this many probabilities, making the answers would hold up the event loop.
+_LARGE_REPLY = 2000
+
+
+class LoadedVersion:
+    def __init__(
+        self,
+        ensemble: Ensemble,
+        ms_per_image: float,
+        footprint_bytes: int,
+        decoders: Executor,
+        limits: Limits,
+        monitor: Monitor,
+    ) -> None:
+        self.ensemble, self.footprint_bytes = ensemble, footprint_bytes
+        self.last_used = time.monotonic()
+        self._ms_per_image, self._decoders, self._limits = ms_per_image, decoders, limits
+        self._queue_depth = monitor.queue_depth.labels(ensemble.manifest.name)
+        self._batch_size = monitor.batch_size.labels(ensemble.manifest.name)
+        self._batcher = Batcher(ensemble, limits.max_batch, self._record_batch)
+        self._admitted = self._users = 0
+        self._unused = asyncio.Event()
+        self._unused.set()
+
+    @property
+    def idle(self) -> bool:
+        return self._unused.is_set()
+
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        """Keeps the version loaded, whatever its aliases do meanwhile."""
+        self._users += 1
+        self._unused.clear()
+        try:
+            yield
+        finally:
+            self._users -= 1
+            self.last_used = time.monotonic()
+            if not self._users:
+                self._unused.set()
+
+    async def drain_and_close(self) -> None:
+        await self._unused.wait()
+        await self._batcher.close()
+        await asyncio.to_thread(self.ensemble.close)
+
+    def free_places(self) -> int:
+        """How many images a new request may keep in the queue. Raises if that is none."""
+        in_time = int(1000 * self._limits.max_wait_s / self._ms_per_image)
+        capacity = min(self._limits.max_queue, max(2, in_time))
+        if self._admitted >= capacity:
+            wait_s = self._admitted * self._ms_per_image / 1000
+            raise overloaded(f"the queue is full, with {self._admitted} images", wait_s / 2)
+        # Two batches keep the engine fed. A large request feeds its images through these places.
+        return max(1, min(2 * self._batcher.size, capacity // 4, capacity - self._admitted))
+
+    async def predict(self, uploads: Sequence[Upload], question: Question) -> PredictReply:
+        caller, loop, ensemble = Caller(), asyncio.get_running_loop(), self.ensemble
+        outcomes: dict[int, Outcome] = {}
+        pending = enumerate(uploads)
+
+        async def feed_one_place() -> None:
+            for index, upload in pending:
+                image, spent_ms = await loop.run_in_executor(
+                    self._decoders, ensemble.decode, upload.data, question
+                )
+                caller.timing.decode += spent_ms
+                if isinstance(image, ImageError):
+                    outcomes[index] = image
+                else:
+                    outcomes[index] = await self._batcher.classify(image, caller)
+
+        with self._holding(min(len(uploads), self.free_places())) as places:
+            async with asyncio.TaskGroup() as group:
+                for _ in range(places):
+                    group.create_task(feed_one_place())
+
+        def reply() -> PredictReply:
+            names = [upload.filename for upload in uploads]
+            ordered = [outcomes[index] for index in range(len(uploads))]
+            answers = ensemble.answer(names, ordered, question, caller.timing)
+            return ensemble.reply(answers, question, caller.timing)
+
+        size = len(uploads) * (len(ensemble.manifest.labels) + len(ensemble.manifest.members))
+        return await asyncio.to_thread(reply) if size > _LARGE_REPLY else reply()
+
+    @contextmanager
+    def _holding(self, places: int) -> Iterator[int]:
+        self._admitted += places
+        self._queue_depth.inc(places)
+        try:
+            yield places
+        finally:
+            self._admitted -= places
+            self._queue_depth.dec(places)
+
+    def _record_batch(self, images: int, spent_ms: float) -> None:
+        self._batch_size.observe(images)
+        self._ms_per_image += _SMOOTHING * (max(spent_ms / images, 1e-3) - self._ms_per_image)

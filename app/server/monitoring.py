@@ -1,0 +1,66 @@
+"""The server's Prometheus metrics."""
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+
+from polyvote.replies import Failure, PredictReply
+
+_STAGES = ("decode", "queue", "inference", "fusion", "total")
+_SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 120)
+
+
+class Monitor:
+    # No metric has a version among its labels: each promotion would add series for good.
+
+    def __init__(self) -> None:
+        self.registry = registry = CollectorRegistry()
+        ProcessCollector(registry=registry)
+        self.requests = Counter(
+            "polyvote_requests", "Replies sent.", ["route", "status"], registry=registry
+        )
+        self.refusals = Counter(
+            "polyvote_refusals", "Error replies, by their code.", ["code"], registry=registry
+        )
+        self.queue_depth = Gauge(
+            "polyvote_queue_depth",
+            "Images admitted and unanswered.",
+            ["ensemble"],
+            registry=registry,
+        )
+        self.batch_size = Histogram(
+            "polyvote_batch_size",
+            "Images in a batch.",
+            ["ensemble"],
+            buckets=(1, 2, 4, 8, 16, 32, 64, 128),
+            registry=registry,
+        )
+        self._stage_seconds = Histogram(
+            "polyvote_stage_seconds",
+            "A request's time in each stage.",
+            ["ensemble", "stage"],
+            buckets=_SECONDS,
+            registry=registry,
+        )
+        self._predictions = Counter(
+            "polyvote_predictions", "Images classified.", ["ensemble", "label"], registry=registry
+        )
+        self._bad_images = Counter(
+            "polyvote_bad_images", "Images not classified.", ["ensemble", "code"], registry=registry
+        )
+        self._disagreement = Histogram(
+            "polyvote_member_disagreement",
+            "The share of members that voted against the answer.",
+            ["ensemble"],
+            buckets=(0, 0.1, 0.2, 0.35, 0.5, 0.75),
+            registry=registry,
+        )
+
+    def observe(self, reply: PredictReply) -> None:
+        name = reply.ensemble
+        for stage in _STAGES:
+            self._stage_seconds.labels(name, stage).observe(getattr(reply.timing_ms, stage) / 1000)
+        for answer in reply.predictions:
+            if isinstance(answer, Failure):
+                self._bad_images.labels(name, answer.error.code).inc()
+            else:
+                self._predictions.labels(name, answer.label).inc()
+                self._disagreement.labels(name).observe(1 - answer.agreement)

@@ -1,0 +1,136 @@
+"""The versions that are in memory, within a budget."""
+
+import asyncio
+import logging
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import psutil
+
+from app.server.loaded import LoadedVersion
+from app.server.monitoring import Monitor
+from app.settings import MEBIBYTE, Limits
+from app.summaries import LoadState
+from polyvote.ensemble import Ensemble
+from polyvote.errors import ConflictError, PolyvoteError
+from polyvote.machine import usable_cores, usable_memory_bytes
+from polyvote.manifest import Bundle
+from polyvote.options import EngineOptions
+from polyvote.replies import Problem
+from registry import StoredVersion
+
+logger = logging.getLogger(__name__)
+
+RETRY_AFTER_FAILURE_S = 10
+_DEFAULT_SHARE_OF_MEMORY = 0.7
+
+
+class MemoryBudgetError(ConflictError):
+    """A version does not fit beside the ones that are in use."""
+
+    code = "memory_budget"
+
+
+class Residents:
+    """Keyed by the registry's version ids. Callers make one `load` at a time."""
+
+    def __init__(
+        self, home: Path, options: EngineOptions, limits: Limits, monitor: Monitor
+    ) -> None:
+        self._home, self._options, self._limits, self._monitor = home, options, limits, monitor
+        default_budget = int(_DEFAULT_SHARE_OF_MEMORY * usable_memory_bytes())
+        self._budget_bytes = (limits.memory_budget_mb or 0) * MEBIBYTE or default_budget
+        self._decoders = ThreadPoolExecutor(usable_cores(), "decode")
+        self.loaded: dict[int, LoadedVersion] = {}
+        self._draining: dict[asyncio.Task[None], LoadedVersion] = {}
+        self._loading: int | None = None
+        self._failures: dict[int, tuple[PolyvoteError, float]] = {}
+
+    def state(self, version_id: int) -> LoadState:
+        if version := self.loaded.get(version_id):
+            ensemble = version.ensemble
+            return LoadState(
+                state="loaded", runtime=ensemble.runtime, reason=ensemble.choice.reason
+            )
+        if version_id == self._loading:
+            return LoadState(state="loading")
+        if failure := self._failures.get(version_id):
+            return LoadState(state="failed", error=Problem.of(failure[0]))
+        return LoadState()
+
+    def recent_failure(self, version_id: int) -> PolyvoteError | None:
+        error, when = self._failures.get(version_id, (None, 0.0))
+        # Too little memory costs nothing to find out again, and may have passed.
+        lasting = not isinstance(error, MemoryBudgetError)
+        return error if lasting and time.monotonic() - when < RETRY_AFTER_FAILURE_S else None
+
+    async def load(self, stored: StoredVersion, replaces: int | None) -> None:
+        """Load and warm. The version that it `replaces` stays, in case this one fails."""
+        if stored.id in self.loaded:
+            return
+        name = stored.bundle.manifest.reference
+        self._loading = stored.id
+        try:
+            estimate = _estimate_bytes(stored.bundle)
+            await self._make_room(name, estimate, replaces)
+            opened = await asyncio.to_thread(self._open, stored.bundle, estimate)
+        except PolyvoteError as error:
+            if stored.id not in self._failures:
+                logger.error("%s failed to load: %s", name, error)
+            self._failures[stored.id] = type(error)(str(error)), time.monotonic()
+            raise
+        finally:
+            self._loading = None
+        self._failures.pop(stored.id, None)
+        self.loaded[stored.id] = LoadedVersion(*opened, self._decoders, self._limits, self._monitor)
+        choice = opened[0].choice
+        logger.info("%s is loaded and runs with %s: %s", name, choice.plan, choice.reason)
+
+    def unload(self, version_id: int) -> None:
+        """No new request gets the version. Its memory goes once those that have it are done."""
+        if version := self.loaded.pop(version_id, None):
+            logger.info("unloading %s", version.ensemble.manifest.reference)
+            task = asyncio.create_task(version.drain_and_close())
+            self._draining[task] = version
+            task.add_done_callback(self._draining.pop)
+
+    async def close(self) -> None:
+        for version_id in list(self.loaded):
+            self.unload(version_id)
+        await asyncio.gather(*self._draining)
+        self._decoders.shutdown(cancel_futures=True)
+
+    def _open(self, bundle: Bundle, estimate: int) -> tuple[Ensemble, float, int]:
+        """The warm ensemble, its milliseconds an image, and the memory that it takes."""
+        before = psutil.Process().memory_info().rss
+        ensemble = Ensemble(bundle, self._options, self._home)
+        ms_per_image = ensemble.warm_up()
+        # Requests in flight move the reading too, so it is believed only within bounds.
+        growth = psutil.Process().memory_info().rss - before
+        return ensemble, ms_per_image, min(max(growth, estimate), 2 * estimate)
+
+    async def _make_room(self, name: str, needed: int, keep: int | None) -> None:
+        while True:
+            versions = (*self.loaded.values(), *self._draining.values())
+            free = self._budget_bytes - sum(version.footprint_bytes for version in versions)
+            if needed <= free:
+                return
+            idle = {key: v for key, v in self.loaded.items() if v.idle and key != keep}
+            reclaimable = sum(v.footprint_bytes for v in (*idle.values(), *self._draining.values()))
+            if needed > free + reclaimable:
+                raise MemoryBudgetError(
+                    f"{name} needs about {needed // MEBIBYTE} MB, but only "
+                    f"{max(0, free + reclaimable) // MEBIBYTE} MB of the budget of "
+                    f"{self._budget_bytes // MEBIBYTE} MB (--memory-budget-mb) can be freed"
+                )
+            if self._draining:
+                await asyncio.wait(self._draining, return_when=asyncio.FIRST_COMPLETED)
+            else:
+                self.unload(min(idle, key=lambda key: idle[key].last_used))
+
+
+def _estimate_bytes(bundle: Bundle) -> int:
+    """The weights in the engine's layout, and room to work in."""
+    paths = [bundle.files[member.sha256] for member in bundle.manifest.members]
+    return sum(int(1.2 * path.stat().st_size) + 4 * MEBIBYTE for path in paths if path.is_file())

@@ -1,0 +1,150 @@
+"""`/ensembles`: describing, making, switching, loading and deleting versions."""
+
+import asyncio
+from typing import Annotated
+
+from fastapi import APIRouter, Path, Query
+from pydantic import BaseModel, Field
+
+from app.server.service import Service, TheService
+from app.summaries import EnsembleSummary, LoadState, summarise
+from polyvote.limits import MAX_MEMBERS
+from polyvote.manifest import Manifest
+from polyvote.names import LIVE, MAX_VERSION, NAME_PATTERN, Name, Reference, check_alias
+from polyvote.record import Record
+from registry import EnsembleEntry
+
+router = APIRouter(prefix="/ensembles", tags=["ensembles"])
+
+NameInPath = Annotated[str, Path(pattern=NAME_PATTERN)]
+NumberInPath = Annotated[int, Path(ge=1, le=MAX_VERSION)]
+NumberInQuery = Annotated[int | None, Query(ge=1, le=MAX_VERSION)]
+Force = Annotated[bool, Query(description="Delete even what an alias points at.")]
+
+
+class EnsembleList(BaseModel):
+    ensembles: list[EnsembleSummary]
+
+
+class VersionDetail(Manifest):
+    aliases: list[str]
+    load: LoadState
+
+
+class NewVersion(Record):
+    name: Name
+    members: list[Name] = Field(min_length=1, max_length=MAX_MEMBERS, description="Their ids.")
+    fusion: str = "mean"
+    promote: bool = Field(False, description="A name's first version goes live in any case.")
+
+
+class Target(Record):
+    version: int = Field(ge=1, le=MAX_VERSION, strict=True)
+
+
+@router.get("")
+async def list_ensembles(service: TheService) -> EnsembleList:
+    entries = await asyncio.to_thread(service.registry.describe_all)
+    return EnsembleList(ensembles=await _summaries(service, entries))
+
+
+@router.post("", status_code=201)
+async def create_version(new: NewVersion, service: TheService) -> VersionDetail:
+    """Make a version out of registered members."""
+    registry = service.registry
+    bundle = await asyncio.to_thread(registry.combine, new.name, new.members, new.fusion)
+    manifest = await asyncio.to_thread(registry.add_version, bundle)
+    if new.promote:
+        await service.routing.move_alias(Reference(new.name), manifest.version)
+    await service.routing.refresh()
+    return await _detail(service, Reference(new.name, manifest.version))
+
+
+@router.get("/{name}")
+async def describe_ensemble(name: NameInPath, service: TheService) -> EnsembleSummary:
+    entry = await asyncio.to_thread(service.registry.describe, name)
+    return (await _summaries(service, [entry]))[0]
+
+
+@router.get("/{name}/versions/{number}")
+async def describe_version(
+    name: NameInPath, number: NumberInPath, service: TheService
+) -> VersionDetail:
+    return await _detail(service, Reference(name, number))
+
+
+@router.put("/{name}/aliases/{alias}")
+async def move_alias(
+    name: NameInPath, alias: NameInPath, target: Target, service: TheService
+) -> VersionDetail:
+    """Load and warm the version, then switch to it. If it fails to load, nothing changes."""
+    await service.routing.move_alias(Reference(name, check_alias(alias)), target.version)
+    return await _detail(service, Reference(name, target.version))
+
+
+@router.post("/{name}/rollback")
+async def roll_back(name: NameInPath, service: TheService, alias: Name = LIVE) -> VersionDetail:
+    """Undo the last promotion."""
+    reference = Reference(name, check_alias(alias))
+    await service.routing.move_alias(reference, None)
+    return await _detail(service, reference)
+
+
+@router.post("/{name}/load")
+async def load(
+    name: NameInPath, service: TheService, version: NumberInQuery = None
+) -> VersionDetail:
+    """Load a version, by default the live one, ahead of its first request."""
+    reference = Reference(name, version or LIVE)
+    await service.routing.load(reference)
+    return await _detail(service, reference)
+
+
+@router.post("/{name}/unload")
+async def unload(
+    name: NameInPath, service: TheService, version: NumberInQuery = None
+) -> EnsembleSummary:
+    """Free the memory of one version, or of all. The next request for one loads it again."""
+    if version:
+        ids = {(await asyncio.to_thread(service.registry.resolve, Reference(name, version))).id}
+    else:
+        known = await asyncio.to_thread(service.registry.version_ids)
+        ids = {version_id for reference, version_id in known.items() if reference.name == name}
+    await service.routing.unload(ids)
+    return await describe_ensemble(name, service)
+
+
+@router.delete("/{name}", status_code=204)
+async def delete_ensemble(name: NameInPath, service: TheService, force: Force = False) -> None:
+    await asyncio.to_thread(service.registry.delete, name, force=force)
+    await service.routing.refresh()
+
+
+@router.delete("/{name}/versions/{number}", status_code=204)
+async def delete_version(
+    name: NameInPath, number: NumberInPath, service: TheService, force: Force = False
+) -> None:
+    await asyncio.to_thread(service.registry.delete, name, number, force=force)
+    await service.routing.refresh()
+
+
+async def _summaries(service: Service, entries: list[EnsembleEntry]) -> list[EnsembleSummary]:
+    ids = await asyncio.to_thread(service.registry.version_ids)
+    summaries = [summarise(entry) for entry in entries]
+    for summary in summaries:
+        for version in summary.versions:
+            version.load = service.residents.state(
+                ids.get(Reference(summary.name, version.version), -1)
+            )
+    return summaries
+
+
+async def _detail(service: Service, reference: Reference) -> VersionDetail:
+    stored = await asyncio.to_thread(service.registry.resolve, reference)
+    ids = await asyncio.to_thread(service.registry.version_ids)
+    targets = (each.target for each, version_id in ids.items() if version_id == stored.id)
+    return VersionDetail(
+        **dict(stored.bundle.manifest),
+        aliases=[target for target in targets if isinstance(target, str)],
+        load=service.residents.state(stored.id),
+    )

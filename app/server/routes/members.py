@@ -1,0 +1,70 @@
+"""`/members`: the networks that versions are made of."""
+
+import asyncio
+import shutil
+import tempfile
+from pathlib import Path
+from typing import Annotated, Self
+
+from fastapi import APIRouter, File, Form, UploadFile
+from pydantic import BaseModel
+
+from app.parsing import parse_stated
+from app.server.service import TheService
+from polyvote.manifest import Member
+from polyvote.names import Name
+from polyvote.onnx_check import Stated, describe_model
+from registry import Registry, storage_errors
+
+router = APIRouter(prefix="/members", tags=["members"])
+
+
+class MemberEntry(BaseModel):
+    id: str
+    member: Member
+
+    @classmethod
+    def of(cls, member: Member) -> Self:
+        return cls(id=member.id, member=member)
+
+
+class MemberList(BaseModel):
+    members: list[MemberEntry]
+
+
+@router.get("")
+async def list_members(service: TheService) -> MemberList:
+    members = await asyncio.to_thread(service.registry.members)
+    return MemberList(members=[MemberEntry.of(member) for member in members])
+
+
+@router.post("", status_code=201)
+async def upload_member(
+    service: TheService,
+    file: Annotated[UploadFile, File(json_schema_extra={"format": "binary"})],
+    labels: Annotated[str | None, Form(description="a,b,c in the order of the outputs.")] = None,
+    size: Annotated[int | None, Form(description="The input's side, if it is free.")] = None,
+    mean: Annotated[str | None, Form(description="R,G,B on 0 to 1.")] = None,
+    std: Annotated[str | None, Form(description="R,G,B on 0 to 1.")] = None,
+    resampling: Annotated[str | None, Form(description="As for `polyvote import`.")] = None,
+) -> MemberEntry:
+    """Register an ONNX file, once it has passed a trial run in a process of its own."""
+    stated = parse_stated(labels, size, mean, std, resampling)
+    async with service.checking_model:  # each trial may take gigabytes
+        return MemberEntry.of(await asyncio.to_thread(_register, service.registry, file, stated))
+
+
+@router.delete("/{member_id}", status_code=204)
+async def delete_member(member_id: Name, service: TheService) -> None:
+    """Delete a member that no version uses."""
+    await asyncio.to_thread(service.registry.delete_member, member_id)
+
+
+def _register(registry: Registry, upload: UploadFile, stated: Stated) -> Member:
+    with storage_errors(registry.home), tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "upload.onnx")
+        with path.open("wb") as copy:
+            shutil.copyfileobj(upload.file, copy)
+        member = describe_model(path, stated, upload.filename)
+        registry.add_member(member, path)
+    return member

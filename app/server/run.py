@@ -1,0 +1,64 @@
+"""Runs the application under uvicorn until it is told to stop."""
+
+import logging
+import signal
+import socket
+
+import uvicorn
+
+from app.credentials import credentials_for
+from app.server.factory import create_app
+from app.server.logs import configure_logging
+from app.server.service import Service
+from app.settings import Limits, ServerSettings
+from polyvote.engines import REFERENCE
+from polyvote.engines.diagnosis import require_device
+from polyvote.names import Reference
+from polyvote.options import EngineOptions
+from registry import Registry
+
+logger = logging.getLogger(__name__)
+
+# Longer than proxies and clients keep an idle connection, so that they close it first.
+_KEEP_ALIVE_S = 75
+
+
+def run_server(
+    registry: Registry, settings: ServerSettings, options: EngineOptions, limits: Limits
+) -> None:
+    configure_logging()
+    REFERENCE.precisions()
+    if options.device == "cuda":
+        require_device("cuda")
+    default = Reference.parse(settings.ensemble) if settings.ensemble else None
+    failures: list[Exception] = []
+
+    def give_up(error: Exception) -> None:
+        failures.append(error)
+        server.should_exit = True
+
+    service = Service(registry, default, options, limits)
+    config = uvicorn.Config(
+        create_app(service, credentials_for(settings, registry.home), give_up),
+        log_config=None,
+        access_log=False,
+        server_header=False,
+        ws="none",
+        timeout_keep_alive=_KEEP_ALIVE_S,
+        timeout_graceful_shutdown=int(limits.timeout_s) + 1,
+    )
+    server = uvicorn.Server(config)
+    # uvicorn drains on SIGTERM and then raises it again, which would make a clean stop look failed.
+    signal.signal(signal.SIGTERM, server.handle_exit)
+    server.run([_listen(settings.host, settings.port, config.backlog)])
+    if failures:
+        raise failures[0]
+
+
+def _listen(host: str, port: int, backlog: int) -> socket.socket:
+    ipv6 = ":" in host
+    family = socket.AF_INET6 if ipv6 else socket.AF_INET
+    listener = socket.create_server((host, port), family=family, backlog=backlog)
+    url = f"http://{f'[{host}]' if ipv6 else host}:{listener.getsockname()[1]}"
+    logger.info("listening on %s", url, extra={"fields": {"url": url}})
+    return listener

@@ -1,0 +1,68 @@
+"""The parts that a running server is made of."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import AsyncIterator, Callable
+from typing import Annotated
+
+from fastapi import Depends, Request
+
+from app.server.monitoring import Monitor
+from app.server.residents import Residents
+from app.server.routing import Routing
+from app.settings import Limits
+from polyvote.errors import PolyvoteError
+from polyvote.names import Reference
+from polyvote.options import EngineOptions
+from registry import HOW_TO_TRAIN, Registry
+
+logger = logging.getLogger(__name__)
+
+
+class Service:
+    def __init__(
+        self, registry: Registry, default: Reference | None, options: EngineOptions, limits: Limits
+    ) -> None:
+        self.registry, self.limits, self._default = registry, limits, default
+        self.monitor = Monitor()
+        self.residents = Residents(registry.home, options, limits, self.monitor)
+        self.routing = Routing(registry, self.residents, default)
+        self.checking_model = asyncio.Lock()
+        self.ready = False
+
+    @contextlib.asynccontextmanager
+    async def running(self, on_failure: Callable[[Exception], None]) -> AsyncIterator[None]:
+        """Start in the background, so that /health answers while the default ensemble loads."""
+
+        async def run() -> None:
+            try:
+                await self._get_ready()
+            except Exception as error:
+                return on_failure(error)
+            return await self.routing.follow_registry()
+
+        task = asyncio.create_task(run())
+        yield
+        task.cancel()
+        await self.residents.close()
+
+    async def _get_ready(self) -> None:
+        await self.routing.refresh()
+        if self._default:
+            await self.routing.load(self._default)
+        elif len(self.routing.names) == 1:
+            with contextlib.suppress(PolyvoteError):  # nobody asked for it by name
+                await self.routing.load(Reference(self.routing.names[0]))
+        elif not self.routing.names:
+            logger.info("there are no ensembles yet; %s", HOW_TO_TRAIN)
+        self.ready = True
+        logger.info("ready")
+
+
+async def _service(request: Request) -> Service:
+    service: Service = request.app.state.service
+    return service
+
+
+TheService = Annotated[Service, Depends(_service)]
