@@ -1,0 +1,169 @@
+"""What can be known about the wheel, the image and the compose files without a Docker engine."""
+
+import dataclasses
+import http.server
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+import threading
+import tomllib
+import zipfile
+from pathlib import Path
+
+import pytest
+import yaml
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
+
+from app.settings import Limits, ServerSettings
+from polyvote.options import EngineOptions
+
+ROOT = Path(__file__).parent.parent
+DOCKERFILE = (ROOT / "Dockerfile").read_text()
+PYPROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
+PACKAGES = PYPROJECT["tool"]["hatch"]["build"]["targets"]["wheel"]["packages"]
+RESET = object()
+
+
+class ComposeLoader(yaml.SafeLoader):
+    pass
+
+
+ComposeLoader.add_constructor("!reset", lambda loader, node: RESET)
+GPU, CPU = (
+    yaml.load((ROOT / name).read_text(), ComposeLoader)["services"]
+    for name in ("docker-compose.yml", "docker-compose.cpu.yml")
+)
+SERVER, TRAIN = GPU["server"], GPU["train"]
+
+
+def instructions(target):
+    """A stage's instructions, after those of the stages that it is built on."""
+    stage = re.search(rf"^FROM (\S+) AS {target}\n(.*?)(?=^FROM |\Z)", DOCKERFILE, re.M | re.S)
+    assert stage, f"there is no stage {target}"
+    parent, body = stage.groups()
+    return ("" if ":" in parent else instructions(parent)) + body
+
+
+@pytest.fixture(scope="module")
+def unpacked_wheel(tmp_path_factory):
+    """Built from only what .dockerignore lets through, as it is in the image."""
+    folder = tmp_path_factory.mktemp("wheel")
+    source = folder / "source"
+    source.mkdir()
+    for name in re.findall(r"^!(.+)", (ROOT / ".dockerignore").read_text(), re.M):
+        (shutil.copytree if (ROOT / name).is_dir() else shutil.copy)(ROOT / name, source / name)
+    build = [sys.executable, "-m", "pip", "wheel", "--quiet", "--no-deps", "-w", folder, source]
+    subprocess.run(build, check=True, timeout=300)
+    with zipfile.ZipFile(next(folder.glob("*.whl"))) as wheel:
+        wheel.extractall(folder / "site")
+    return folder / "site"
+
+
+def test_the_wheel_holds_every_file_of_the_packages(unpacked_wheel):
+    def files(root):
+        found = (path for package in PACKAGES for path in (root / package).rglob("*"))
+        return {p.relative_to(root) for p in found if p.is_file() and p.suffix != ".pyc"}
+
+    assert Path("registry/migrations/env.py") in files(unpacked_wheel)
+    assert files(unpacked_wheel) == files(ROOT)
+
+
+def test_the_wheel_creates_a_registry_outside_the_checkout(unpacked_wheel, tmp_path):
+    script = (
+        "import pathlib, registry; "
+        "print(registry.__file__); "
+        "print(len(registry.Registry(pathlib.Path('home').absolute()).names()))"
+    )
+    output = subprocess.check_output(
+        [sys.executable, "-c", script],
+        cwd=tmp_path,
+        env={**os.environ, "PYTHONPATH": str(unpacked_wheel)},
+        text=True,
+    )
+    assert output.splitlines() == [str(unpacked_wheel / "registry" / "__init__.py"), "0"]
+
+
+@pytest.mark.parametrize("extra", ["cpu", "gpu", "train"])
+def test_the_image_installs_pinned_versions_of_what_the_project_declares(extra, tmp_path):
+    shutil.copy(ROOT / "pyproject.toml", tmp_path)
+    script = re.search(r"<<'PYTHON'\n(.*?)^PYTHON$", DOCKERFILE, re.M | re.S)[1]
+    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
+    listed = (tmp_path / f"{extra}.txt").read_text().splitlines()
+    project = PYPROJECT["project"]
+    assert listed == project["dependencies"] + project["optional-dependencies"][extra]
+
+    pins = re.findall(r"^([\w.-]+)==(\S+)", (ROOT / "constraints.txt").read_text(), re.M)
+    pinned = {canonicalize_name(name): version for name, version in pins}
+    for requirement in map(Requirement, listed):
+        assert pinned[canonicalize_name(requirement.name)] in requirement.specifier
+
+
+@pytest.mark.parametrize("device", ["cpu", "gpu"])
+@pytest.mark.parametrize("name", ["server", "train"])
+def test_each_service_runs_its_own_extras_and_not_as_root(device, name):
+    service = {"cpu": CPU, "gpu": GPU}[device][name]
+    target = service["build"]["target"]
+    built = instructions(target)
+    extras = set(re.findall(r"-r /opt/requirements/(\w+)\.txt", built))
+    assert extras == ({device, "train"} if name == "train" else {device})
+    assert re.findall(r"^USER (.+)", built, re.M)[-1] == "1000:1000"
+    assert service["image"] == f"polyvote:{target}"
+
+
+def test_only_the_server_is_published_and_only_on_loopback():
+    assert [port.split(":")[0] for port in SERVER["ports"]] == ["127.0.0.1"]
+    for service in (TRAIN, *CPU.values()):
+        assert "ports" not in service
+    for service in (*GPU.values(), *CPU.values()):
+        assert not {"network_mode", "privileged", "user"} & service.keys()
+
+
+def test_the_gpu_is_required_unless_the_override_removes_it():
+    assert SERVER["command"] == ["serve", "--device", "cuda"]
+    assert CPU["server"]["command"] == ["serve", "--device", "cpu"]
+    for name, service in GPU.items():
+        (device,) = service["deploy"]["resources"]["reservations"]["devices"]
+        assert device["capabilities"] == ["gpu"]
+        assert CPU[name]["deploy"] is RESET
+
+
+def test_every_setting_is_passed_through_and_given_no_value():
+    fields = (f for g in (ServerSettings, EngineOptions, Limits) for f in dataclasses.fields(g))
+    passed = {field.name for field in fields} - {"host", "port", "device"}
+    assert set(SERVER["environment"]) == {f"POLYVOTE_{name.upper()}" for name in passed}
+
+
+def test_a_stop_outlasts_the_slowest_request():
+    assert int(SERVER["stop_grace_period"].removesuffix("s")) > Limits().timeout_s + 1
+
+
+def test_training_is_asked_for_reads_its_data_and_writes_to_the_servers_volume():
+    home = re.search(r"POLYVOTE_HOME=(\S+)", DOCKERFILE)[1]
+    volume, data = TRAIN["volumes"]
+    assert TRAIN["profiles"] == ["train"]
+    assert SERVER["volumes"] == [volume] == [f"home:{home}"]
+    assert Path(re.search(r"HF_HOME=(\S+)", DOCKERFILE)[1]).is_relative_to(home)
+    assert data["read_only"] is True
+
+
+@pytest.mark.parametrize(("status", "exit_code"), [(200, 0), (503, 1)])
+def test_the_health_check_passes_only_when_the_server_is_ready(status, exit_code):
+    command = json.loads(re.search(r"^HEALTHCHECK .*\n\s+CMD (.+)", DOCKERFILE, re.M)[1])
+    assert SERVER["healthcheck"]["test"] == ["CMD", *command]
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_response(status if self.path == "/ready" else 404)
+            self.end_headers()
+
+    with http.server.HTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.handle_request, daemon=True).start()
+        environment = {**os.environ, "POLYVOTE_PORT": str(server.server_port)}
+        check = subprocess.run(
+            [sys.executable, *command[1:]], env=environment, capture_output=True, timeout=30
+        )
+    assert (check.returncode, check.stderr) == (exit_code, b"")
