@@ -1,6 +1,7 @@
 """`polyvote serve`, and the commands that help to run a server."""
 
 import os
+import shlex
 
 import typer
 
@@ -55,4 +56,4 @@ def token(home: Home, as_json: Json = False) -> None:
         print_json(secrets)
     else:
         for name, secret in secrets.items():
-            print(f"POLYVOTE_{name.upper()}={secret}")
+            print(f"POLYVOTE_{name.upper()}={shlex.quote(secret)}")

@@ -44,7 +44,7 @@ class PredictQuery(BaseModel):
     intensity_range: str | None = Field(
         None, description="LOW,HIGH: the sensor's values that 0 and 255 stand for in 8-bit copies."
     )
-    timeout_s: float | None = Field(None, gt=0, description="A deadline before the server's own.")
+    timeout_s: float | None = Field(None, ge=0.5, description="A deadline before the server's.")
 
 
 @router.post(

@@ -1,0 +1,126 @@
+import functools
+import math
+import os
+import time
+
+import numpy as np
+import onnxruntime
+import pytest
+
+from polyvote import machine
+from polyvote.engines import ENGINES, Plan, Slot
+from polyvote.engines.choice import choose_plan
+from polyvote.engines.trial import check_parity, run_trial
+from polyvote.errors import EngineError
+from polyvote.isolation import CrashError, run_isolated
+from polyvote.options import EngineOptions
+from tests.support.models import SIDE, colour_bundle, colour_model, slow_bundle
+
+needs_no_gpu = pytest.mark.skipif(
+    "CUDAExecutionProvider" in onnxruntime.get_available_providers(), reason="CUDA may work here"
+)
+
+
+class Shortcut:
+    """An engine that is far faster than the real ones, because it skips the convolutions."""
+
+    name, device = "shortcut", "cpu"
+
+    def __init__(self, error):
+        self.error = error
+
+    def precisions(self):
+        return ("fp32",)
+
+    def images_per_call(self, pixels):
+        return 1
+
+    def load(self, slot, plan):
+        return lambda batch: batch.mean(axis=(2, 3)) + np.float32([self.error, 0, 0])
+
+
+@pytest.mark.parametrize(("error", "wins"), [(0, True), (0.5, False), (math.nan, False)])
+def test_the_fastest_engine_serves_only_if_it_matches_float32(tmp_path, monkeypatch, error, wins):
+    monkeypatch.setitem(ENGINES, ("shortcut", "cpu"), Shortcut(error))
+    choice = run_trial(slow_bundle(tmp_path, gains=[1.0]), EngineOptions(), cores=1)
+    assert (choice.plan.engine == "shortcut") == wins
+    assert (
+        "shortcut fp32 on cpu (1 at a time, 1 thread(s) each) was rejected" in choice.reason
+    ) != wins
+
+
+def test_a_changed_label_fails_the_gate_unless_it_was_a_near_tie():
+    sure = np.tile([0.9, 0.1], (1, 20, 1))
+    close, clear = (np.append(sure, [[[p, 1 - p]]], axis=1) for p in (0.505, 0.53))
+    flipped = np.append(sure, [[[0.49, 0.51]]], axis=1)
+    check_parity(close, flipped)
+    with pytest.raises(EngineError, match="label"):
+        check_parity(clear, flipped)
+
+
+def test_a_choice_is_remembered_for_the_same_members_only(tmp_path, home):
+    bundle, options = colour_bundle(tmp_path), EngineOptions(device="cpu")
+    first = choose_plan(bundle, options, home)
+    [memory] = (home / "cache" / "plans").iterdir()
+    memory.write_text(first.model_copy(update={"reason": "remembered"}).model_dump_json())
+    assert choose_plan(bundle, options, home).reason == "remembered"
+    assert choose_plan(colour_bundle(tmp_path, gains=[3]), options, home).reason != "remembered"
+
+
+@needs_no_gpu
+def test_cuda_fails_loudly_and_auto_says_why_it_took_the_cpu(tmp_path, home):
+    with pytest.raises(EngineError, match="no CUDA support"):
+        choose_plan(colour_bundle(tmp_path), EngineOptions(device="cuda"), home)
+    choice = choose_plan(colour_bundle(tmp_path), EngineOptions(), home)
+    assert choice.plan.device == "cpu"
+    assert "no CUDA support" in choice.reason
+
+
+@needs_no_gpu
+@pytest.mark.filterwarnings("ignore:Specified provider")
+def test_onnx_runtimes_silent_fallback_to_the_cpu_is_caught(tmp_path):
+    slot = Slot(colour_model(tmp_path / "a.onnx"), SIDE, SIDE, max_images=1, streams=1)
+    plan = Plan.side_by_side("onnxruntime", "cuda", "fp32", cores=1, members=1)
+    with pytest.raises(EngineError, match="CUDA did not start"):
+        ENGINES["onnxruntime", "cuda"].load(slot, plan)
+
+
+@pytest.mark.parametrize(
+    ("cores", "members", "workers", "threads"),
+    [(2, 6, 2, 1), (2, 1, 1, 2), (8, 6, 8, 1), (16, 3, 4, 4), (7, 2, 7, 1)],
+)
+def test_a_plan_uses_every_core_and_no_more(cores, members, workers, threads):
+    plan = Plan.reference(cores=cores, members=members)
+    assert (plan.workers, plan.threads) == (workers, threads)
+
+
+@pytest.mark.parametrize(
+    ("files", "cores", "memory"),
+    [
+        ({}, math.inf, math.inf),
+        ({"cpu.max": "max 100000", "memory.max": "max"}, math.inf, math.inf),
+        ({"cpu.max": "250000 100000", "memory.max": "1024"}, 2.5, 1024),
+        ({"pod/cpu.max": "200000 100000", "pod/app/cpu.max": "400000 100000"}, 2, math.inf),
+        ({"cpu/cpu.cfs_quota_us": "300000", "cpu/cpu.cfs_period_us": "100000"}, 3, math.inf),
+        ({"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, math.inf, math.inf),
+    ],
+)
+def test_container_quotas_are_read(tmp_path, files, cores, memory):
+    for name, text in (files | {"own": "0::/pod/app"}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(f"{text}\n")
+    assert machine.cpu_quota(tmp_path, tmp_path / "own") == cores
+    assert machine.memory_quota(tmp_path, tmp_path / "own") == memory
+
+
+@pytest.mark.parametrize(
+    ("call", "timeout_s", "complaint"),
+    [
+        (functools.partial(os._exit, 3), 60, "status 3"),
+        (functools.partial(time.sleep, 60), 0.5, "longer than 0.5 s"),
+        (functools.partial(bytearray, 2 << 30), 60, "MemoryError"),
+    ],
+)
+def test_isolation_outlives_a_crash_a_hang_and_greed(call, timeout_s, complaint):
+    with pytest.raises(CrashError, match=complaint):
+        run_isolated(call, timeout_s=timeout_s, max_memory_bytes=1 << 30)

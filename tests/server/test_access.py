@@ -1,0 +1,92 @@
+import re
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+
+from tests.support.models import RED, colour_bundle, picture
+from tests.support.server import ADMIN, serving
+
+
+def bearer(secret):
+    return {"Authorization": f"Bearer {secret}"}
+
+
+def test_every_route_that_changes_something_needs_the_admin_token(server):
+    paths = server.http.get("/openapi.json").json()["paths"]
+    changes = [(m, p) for p, ways in paths.items() for m in ways if m != "get" and p != "/predict"]
+    assert len(changes) == 9
+    for method, path in changes:
+        for headers in ({}, bearer("wrong"), {"Authorization": "Basic secret"}):
+            reply = server.http.request(method, re.sub("{.*?}", "1", path), headers=headers)
+            assert (reply.status_code, reply.headers["WWW-Authenticate"]) == (401, "Bearer")
+
+
+@pytest.mark.parametrize(("token", "status"), [("wrong", b"401"), ("secret", b"413")])
+def test_credentials_and_length_are_checked_before_any_body_arrives(server, token, status):
+    head = f"POST /members HTTP/1.1\r\nHost: x\r\nAuthorization: Bearer {token}\r\n"
+    url = server.http.base_url
+    with socket.create_connection((url.host, url.port), timeout=30) as connection:
+        connection.sendall(f"{head}Content-Length: {10**12}\r\n\r\n".encode())
+        assert connection.recv(100).split()[1] == status
+
+
+def test_the_server_listens_on_loopback_only(server):
+    connections = psutil.Process(server.process.pid).net_connections()
+    assert {each.laddr.ip for each in connections if each.status == "LISTEN"} == {"127.0.0.1"}
+
+
+def test_another_address_turns_generated_credentials_on(registry, tmp_path, cli):
+    registry.add_version(colour_bundle(tmp_path))
+    with serving(registry.home, "--host", "0.0.0.0", token="") as server:
+        secrets = cli("token", "--json").json()
+        key, admin = bearer(secrets["api_key"]), bearer(secrets["admin_token"])
+        for path in ("/ensembles", "/members", "/metrics"):
+            statuses = [
+                server.http.get(path, headers=each).status_code for each in ({}, key, admin)
+            ]
+            assert statuses == [401, 200, 200]
+        assert [server.predict(picture(RED), headers=h).status_code for h in ({}, key)] == [
+            401,
+            200,
+        ]
+        unloads = [server.http.post("/ensembles/colours/unload", headers=h) for h in (key, admin)]
+        assert [reply.status_code for reply in unloads] == [401, 200]
+        assert [server.http.get(path).status_code for path in ("/health", "/ready")] == [200, 200]
+        assert not any(secret in str(server.log()) for secret in secrets.values())
+    assert [file.stat().st_mode & 0o777 for file in (registry.home / "credentials").iterdir()] == [
+        0o600
+    ] * 2
+
+
+def test_public_opens_reads_but_not_changes(home):
+    with serving(home, "--host", "0.0.0.0", "--public") as server:
+        assert server.http.get("/ensembles").json() == {"ensembles": []}
+        assert server.http.delete("/ensembles/any").status_code == 401
+
+
+def test_the_docs_page_loads_nothing_from_outside(server):
+    page = server.http.get("/", follow_redirects=True).text
+    assets = re.findall(r'(?:src|href)="([^"]+)"', page)
+    assert len(assets) == 3
+    assert all(asset.startswith("/docs/") for asset in assets)
+    assert all(server.http.get(asset).status_code == 200 for asset in assets)
+
+
+def test_schemathesis_finds_no_server_error(registry, tmp_path):
+    registry.add_version(colour_bundle(tmp_path, "0"))  # the simplest name, which it will hit
+    with serving(registry.home) as server:
+        command = [
+            Path(sys.executable).with_name("schemathesis"),
+            "run",
+            f"{server.url}/openapi.json",
+        ]
+        command += ["--header", f"Authorization: {ADMIN['Authorization']}", "--seed", "0"]
+        command += ["--checks", "not_a_server_error,response_schema_conformance"]
+        command += ["--max-examples", "15", "--phases", "coverage,fuzzing"]
+        run = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path, timeout=600)
+        assert run.returncode == 0, run.stdout
+        assert server.metric("polyvote_requests_total") > 200

@@ -1,0 +1,172 @@
+import subprocess
+
+import pytest
+
+from polyvote.names import Reference
+from tests.support.models import RED, colour_bundle, colour_model, expected, picture
+from tests.support.scenarios import swap_under_load
+from tests.support.server import POLYVOTE, serving, wait_for
+
+
+@pytest.fixture
+def name(server, tmp_path):
+    """An ensemble of this test's own, with two versions whose files no other has."""
+    name = f"own{len(server.registry.names())}-{tmp_path.name[-8:].strip('_')}"
+    for version in (1, 2):
+        gain = version + hash(tmp_path) % 9973 / 1e4
+        server.registry.add_version(colour_bundle(tmp_path, name, [gain]))
+    return name
+
+
+def served_version(server, name):
+    return server.predict(picture(RED), ensemble=name).json().get("version")
+
+
+def damage(registry, name, number):
+    for path in registry.resolve(Reference(name, number)).bundle.files.values():
+        path.write_bytes(b"rot")
+
+
+def upload(server, path, **form):
+    return server.admin(
+        "POST", "/members", files={"file": (path.name, path.read_bytes())}, data=form
+    )
+
+
+def test_uploaded_members_become_a_served_ensemble(server, tmp_path):
+    uploads = [
+        upload(server, colour_model(tmp_path / "a.onnx", 0.5), labels="red, green, blue"),
+        upload(server, colour_model(tmp_path / "b.onnx", 0.7, (2, 1, 0)), labels="blue,green,red"),
+    ]
+    ids = [reply.json()["id"] for reply in uploads]
+    assert set(ids) <= {entry["id"] for entry in server.http.get("/members").json()["members"]}
+    made = server.admin("POST", "/ensembles", json={"name": "uploaded", "members": ids})
+    assert (made.status_code, made.json()["aliases"], made.json()["metrics"]) == (201, ["live"], {})
+    [answer] = server.predict(picture(RED), ensemble="uploaded").json()["predictions"]
+    assert answer["probabilities"] == pytest.approx(expected(RED, (0.5, 0.7)), abs=1e-5)
+
+    smaller = {"name": "uploaded", "members": ids[:1], "fusion": "majority", "promote": True}
+    server.admin("POST", "/ensembles", json=smaller)
+    assert server.predict(picture(RED), ensemble="uploaded").json()["fusion"] == "majority"
+    assert server.admin("DELETE", f"/members/{ids[1]}").status_code == 409
+    assert server.admin("DELETE", "/ensembles/uploaded/versions/1").status_code == 204
+    assert server.admin("DELETE", f"/members/{ids[1]}").status_code == 204
+
+
+def test_a_bad_upload_is_refused_and_harms_nothing(server, tmp_path):
+    before = server.http.get("/members").json()
+    refused = upload(server, colour_model(tmp_path / "a.onnx"), labels="one,two")
+    assert (refused.status_code, refused.json()["error"]["code"]) == (422, "invalid_model")
+    too_large = upload(server, colour_model(tmp_path / "b.onnx", layers=12), labels="a,b,c")
+    assert too_large.status_code == 413
+    assert server.http.get("/members").json() == before
+    assert served_version(server, "colours") == 1
+
+
+def test_promotion_and_rollback_over_http(server, name):
+    assert served_version(server, name) == 1
+    moved = server.admin("PUT", f"/ensembles/{name}/aliases/live", json={"version": 2}).json()
+    assert (moved["version"], moved["load"]["state"]) == (2, "loaded")
+    assert (served_version(server, name), server.states(name)) == (2, ["unloaded", "loaded"])
+    assert server.admin("POST", f"/ensembles/{name}/rollback").json()["version"] == 1
+    assert served_version(server, name) == 1
+    assert server.admin("POST", f"/ensembles/{name}/rollback").status_code == 409
+    history = server.http.get(f"/ensembles/{name}").json()["history"]
+    assert [move["version"] for move in history] == [1, 2, 1]
+
+
+def test_the_server_follows_another_process(server, name, cli):
+    assert served_version(server, name) == 1
+    cli("ensembles", "promote", f"{name}@2", "--home", server.registry.home)
+    seen = set()
+    wait_for(lambda: seen.add(served_version(server, name)) or 2 in seen)
+    assert seen <= {1, 2}
+    cli("ensembles", "delete", name, "--force", "--home", server.registry.home)
+    wait_for(lambda: server.predict(picture(RED), ensemble=name).status_code == 404)
+
+
+def test_a_name_made_again_is_not_answered_by_its_namesake(server, name, tmp_path):
+    assert served_version(server, f"{name}@1") == 1
+    server.registry.delete(name, force=True)
+    server.registry.add_version(colour_bundle(tmp_path, name, [7, 8, 9]))
+
+    def voters():
+        reply = server.predict(picture(RED), ensemble=f"{name}@1").json()
+        return len(reply["predictions"][0]["votes"])
+
+    assert wait_for(lambda: voters() == 3)
+
+
+def test_the_old_version_goes_on_serving_when_the_new_one_cannot_load(server, name):
+    assert served_version(server, name) == 1
+    damage(server.registry, name, 2)
+    server.registry.move_alias(name, "live", 2)
+    wait_for(lambda: server.states(name) == ["loaded", "failed"])
+    assert served_version(server, name) == 1
+    direct = server.predict(picture(RED), ensemble=f"{name}@2")
+    assert (direct.status_code, direct.json()["error"]["code"]) == (503, "damaged_file")
+    refused = server.admin("PUT", f"/ensembles/{name}/aliases/next", json={"version": 2})
+    assert (refused.status_code, refused.json()["error"]["code"]) == (409, "damaged_file")
+    assert "next" not in server.http.get(f"/ensembles/{name}").json()["aliases"]
+
+
+def test_load_unload_and_delete(server, name):
+    server.admin("POST", f"/ensembles/{name}/load", params={"version": 2})
+    assert server.states(name) == ["unloaded", "loaded"]
+    server.admin("POST", f"/ensembles/{name}/unload")
+    assert server.states(name) == ["unloaded", "unloaded"]
+    assert served_version(server, name) == 1
+    assert server.admin("DELETE", f"/ensembles/{name}/versions/1").status_code == 409
+    assert server.admin("DELETE", f"/ensembles/{name}", params={"force": True}).status_code == 204
+    assert server.predict(picture(RED), ensemble=name).status_code == 404
+
+
+def test_swaps_under_load_fail_no_request(registry, tmp_path):
+    gains = {1: (1, 2), 2: (3, 4)}
+    for each in gains.values():
+        registry.add_version(colour_bundle(tmp_path, gains=each, layers=2))
+    with serving(registry.home) as server:
+        traffic, _ = swap_under_load(server, "colours", gains, swaps=20)
+    assert (set(traffic.statuses), set(traffic.versions), traffic.wrong_answers) == (
+        {200},
+        {1, 2},
+        0,
+    )
+
+
+def test_the_longest_idle_version_makes_room(registry, tmp_path):
+    for name, members in {"a": 1, "b": 1, "c": 1, "vast": 5}.items():
+        registry.add_version(colour_bundle(tmp_path, name, range(1, members + 1)))
+    # A tiny member is reckoned at 4 to 8 MB.
+    with serving(registry.home, "--memory-budget-mb", 9) as server:
+        assert [served_version(server, name) for name in "abc"] == [1, 1, 1]
+        assert (server.states("a"), server.states("c")) == (["unloaded"], ["loaded"])
+        refused = server.predict(picture(RED), ensemble="vast")
+        assert (refused.status_code, refused.json()["error"]["code"]) == (503, "memory_budget")
+        assert server.states("c") == ["loaded"]
+
+
+def test_an_empty_registry_is_ready_and_serves_its_first_ensemble_unnamed(registry, tmp_path):
+    with serving(registry.home, engine=()) as server:
+        assert server.http.get("/health").json() == {"status": "ok"}
+        assert "polyvote train" in server.http.get("/ready").json()["hint"]
+        assert "polyvote train" in server.predict(picture(RED)).json()["error"]["message"]
+        registry.add_version(colour_bundle(tmp_path))
+        assert server.predict(picture(RED)).json()["predictions"][0]["label"] == "red"
+        registry.add_version(colour_bundle(tmp_path, "other"))
+        wait_for(lambda: "colours, other" in server.predict(picture(RED)).text)
+
+
+@pytest.mark.parametrize(
+    ("flags", "complaint"),
+    [
+        (["--ensemble", "absent"], "no ensemble named absent"),
+        (["--device", "cuda"], "cuda does not"),
+    ],
+)
+def test_a_server_that_cannot_do_what_was_asked_does_not_start(flags, complaint, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    command = [*POLYVOTE, "serve", "--port", "0", *flags]
+    ended = subprocess.run(command, capture_output=True, text=True, timeout=60)
+    assert ended.returncode == 1
+    assert complaint in ended.stderr

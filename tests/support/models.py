@@ -1,0 +1,102 @@
+"""Tiny real ONNX classifiers whose answers can be worked out by hand."""
+
+import io
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+from PIL import Image
+
+from polyvote.hashes import hash_file
+from polyvote.manifest import Bundle, Manifest, Member
+from polyvote.preprocessing import Preprocessing
+
+LABELS = ("red", "green", "blue")
+RED, GREEN, BLUE = (220, 30, 30), (30, 220, 30), (30, 30, 220)
+SIDE = 16
+MEAN, STD = np.array([0.485, 0.456, 0.406]), np.array([0.229, 0.224, 0.225])
+
+
+def picture(colour, size=(24, 20), format="PNG"):
+    file = io.BytesIO()
+    Image.new("RGB", size, tuple(colour)).save(file, format)
+    return file.getvalue()
+
+
+def expected(colour, gains=(1.0,)):
+    """What an ensemble of colour models with these gains says of a plain picture."""
+    weights = np.exp(np.outer(gains, (np.array(colour) / 255 - MEAN) / STD))
+    return dict(zip(LABELS, (weights / weights.sum(1, keepdims=True)).mean(0), strict=True))
+
+
+def save_graph(path, nodes, weights, shape=("n", 3, SIDE, SIDE)):
+    graph = helper.make_graph(
+        nodes,
+        "test",
+        [helper.make_tensor_value_info("image", onnx.TensorProto.FLOAT, shape)],
+        [
+            helper.make_tensor_value_info(
+                nodes[-1].output[0], onnx.TensorProto.FLOAT, [shape[0], "c"]
+            )
+        ],
+        [numpy_helper.from_array(np.asarray(value), name) for name, value in weights.items()],
+    )
+    path.parent.mkdir(parents=True, exist_ok=True)
+    onnx.save(
+        helper.make_model(graph, ir_version=8, opset_imports=[helper.make_opsetid("", 17)]), path
+    )
+    return path
+
+
+def colour_model(path, gain=1.0, order=(0, 1, 2), then=(), layers=0, shape=("n", 3, SIDE, SIDE)):
+    """Its logits are `gain` times the mean of each channel, in the given order.
+
+    `then` names operators to apply to the logits. `layers` of convolution that pass the image
+    through unchanged make it slow.
+    """
+    weights = {"mix": np.eye(3, dtype=np.float32)[:, order] * gain}
+    nodes, last = [], "image"
+    widths = [3, *[64] * layers, 3] if layers else []
+    for index in range(len(widths) - 1):
+        kernel = np.zeros((widths[index + 1], widths[index], 3, 3), np.float32)
+        kernel[range(3), range(3), 1, 1] = 1
+        weights[f"kernel{index}"] = kernel
+        nodes.append(
+            helper.make_node("Conv", [last, f"kernel{index}"], [f"c{index}"], pads=[1] * 4)
+        )
+        last = f"c{index}"
+    nodes += [
+        helper.make_node("GlobalAveragePool", [last], ["pooled"]),
+        helper.make_node("Flatten", ["pooled"], ["flat"]),
+        helper.make_node("MatMul", ["flat", "mix"], ["out0"]),
+        *(helper.make_node(op, [f"out{i}"], [f"out{i + 1}"]) for i, op in enumerate(then)),
+    ]
+    return save_graph(path, nodes, weights, shape)
+
+
+def member_of(path, labels=LABELS, side=SIDE, **fields):
+    preprocessing = Preprocessing(height=side, width=side)
+    return Member(
+        name=path.stem, sha256=hash_file(path), labels=labels, preprocessing=preprocessing, **fields
+    )
+
+
+def bundle_of(name, paths, side=SIDE):
+    members = [member_of(path, side=side) for path in paths]
+    return Bundle(Manifest.of(name, members), {hash_file(path): path for path in paths})
+
+
+def colour_bundle(folder, name="colours", gains=(1.0, 2.0), layers=0, side=SIDE):
+    shape = ("n", 3, side, side)
+    paths = [
+        colour_model(
+            folder / f"{name}-{layers}" / f"g{gain}.onnx", gain, layers=layers, shape=shape
+        )
+        for gain in gains
+    ]
+    return bundle_of(name, paths, side)
+
+
+def slow_bundle(folder, name="slow", gains=(1.0, 2.0)):
+    """Takes tens of milliseconds an image, so that queues form."""
+    return colour_bundle(folder, name, gains, layers=2, side=160)

@@ -1,0 +1,31 @@
+import numpy as np
+import pytest
+from PIL import Image
+
+# A small real network from timm, from scratch, so that nothing is downloaded.
+TINY = "--architecture", "test_resnet", "--weights", "none", "--size", 32, "--batch-size", 8
+TINTS = {"10": (170, 60, 60), "2": (60, 170, 60), "é": (60, 60, 170)}
+
+
+def write_tinted(folder, per_class=20, seed=0):
+    random = np.random.default_rng(seed)
+    for label, tint in TINTS.items():
+        (folder / label).mkdir(parents=True, exist_ok=True)
+        for number in range(per_class):
+            pixels = (tint + random.integers(-60, 60, (40, 48, 3))).astype(np.uint8)
+            Image.fromarray(pixels).save(folder / label / f"{seed}-{number}.png")
+    return folder
+
+
+@pytest.fixture
+def data(tmp_path):
+    return write_tinted(tmp_path / "data")
+
+
+@pytest.fixture
+def train(cli):
+    def run(data, *flags, name="tints", members=1, epochs=1):
+        counts = "--members", members, "--epochs", epochs
+        return cli("train", data, "--name", name, *TINY, *counts, *flags, "--json")
+
+    return run
