@@ -1,0 +1,75 @@
+"""Polyvote's training loop beside a plain float32 PyTorch loop, each in a process of its own."""
+
+import functools
+import statistics
+import tempfile
+import time
+from pathlib import Path
+
+from benchmarks.members import SIZE
+from benchmarks.report import print_machine, print_table
+from polyvote.isolation import run_isolated
+
+BATCH, WARM_STEPS, STEPS = 30, 2, 4
+
+
+def rate(step_ends):
+    return BATCH * STEPS / (step_ends[WARM_STEPS + STEPS - 1] - step_ends[WARM_STEPS - 1])
+
+
+def plain_loop(photos):
+    """What PyTorch's tutorial on transfer learning has a user write."""
+    import torch
+    from torchvision import datasets, models, transforms
+
+    steps = [
+        transforms.Resize((SIZE, SIZE)),
+        transforms.RandomHorizontalFlip(),
+        transforms.RandomVerticalFlip(),
+        transforms.ToTensor(),
+        transforms.Normalize([0.485, 0.456, 0.406], [0.229, 0.224, 0.225]),
+    ]
+    data = datasets.ImageFolder(photos, transforms.Compose(steps))
+    network = models.resnet50(num_classes=len(data.classes))
+    optimiser = torch.optim.SGD(network.parameters(), lr=0.001, momentum=0.9, weight_decay=1e-4)
+    ends = []
+    for images, targets in torch.utils.data.DataLoader(data, BATCH, shuffle=True):
+        optimiser.zero_grad()
+        torch.nn.functional.cross_entropy(network(images), targets).backward()
+        optimiser.step()
+        ends.append(time.perf_counter())
+        if len(ends) == WARM_STEPS + STEPS:
+            break
+    return rate(ends)
+
+
+def polyvote_loop(photos):
+    from polyvote.images import Reading
+    from training.datasets import list_samples, prepare
+    from training.fitting import fit
+    from training.hardware import set_up_hardware
+    from training.networks import find_blueprint
+    from training.recipes import find_recipe
+
+    hardware, recipe = set_up_hardware("cpu"), find_recipe("default", epochs=1, size=SIZE)
+    blueprint, ends = find_blueprint(recipe), []
+    preprocessing = blueprint.preprocessing(SIZE, Reading())
+    with prepare(list_samples(photos), preprocessing, scratch=Path(tempfile.gettempdir())) as data:
+        images = data.indices("train")[: BATCH * (WARM_STEPS + STEPS)]
+        network = blueprint.build(len(data.labels))
+        fit(network, data, images, recipe, hardware, 0, lambda _: ends.append(time.perf_counter()))
+    return rate(ends)
+
+
+def main(photos, rounds=2):
+    print_machine("torch")
+    loops = {"Polyvote": polyvote_loop, "Plain float32 PyTorch": plain_loop}
+    found = {name: [] for name in loops}
+    for _ in range(rounds):
+        for name, loop in loops.items():
+            found[name].append(run_isolated(functools.partial(loop, photos), timeout_s=900))
+    rates = {name: statistics.median(each) for name, each in found.items()}
+    print_table(
+        ["Loop", "Images/s", "Polyvote's lead"],
+        ([name, f"{each:.2f}", f"{rates['Polyvote'] / each:.2f}x"] for name, each in rates.items()),
+    )
