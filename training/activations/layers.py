@@ -1,0 +1,114 @@
+"""The modules that hold an activation's parameters, and run it for training or for export."""
+
+import functools
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from training.activations.recomputing import Formula, recomputed
+from training.activations.shapes import LEFT, Shape
+
+Terms = Iterable[tuple[Shape, Tensor]]
+
+
+class Factors(NamedTuple):
+    """Multipliers on SGD's `lr` and `weight_decay` for one parameter."""
+
+    rate: float = 1
+    decay: float = 1
+
+
+class Learned(NamedTuple):
+    """A parameter's starting values, of shape [channels] or [rows, channels], and its factors."""
+
+    start: Tensor
+    factors: Factors = Factors()
+
+
+class Learnable(nn.Module):
+    """An activation with parameters for each channel, which is the input's second axis."""
+
+    def __init__(self, parameters: Mapping[str, Learned]) -> None:
+        super().__init__()
+        self.factors = {name: learned.factors for name, learned in parameters.items()}
+        for name, learned in parameters.items():
+            self.register_parameter(name, nn.Parameter(learned.start))
+
+    def forward(self, x: Tensor) -> Tensor:
+        spread = (..., *[None] * (x.dim() - 2))
+        formula, coefficients = self.lower(x, [each[spread] for each in self.parameters()])
+        if _exporting():
+            # By way of lists, so that the trace holds constants, and not how they were found.
+            return formula(x, *(torch.tensor(each.tolist()).to(x) for each in coefficients))
+        return recomputed(formula, x, *coefficients)
+
+    def lower(self, x: Tensor, parameters: list[Tensor]) -> tuple[Formula, list[Tensor]]:
+        """The cheapest formula that is right for x, and the coefficients to call it with."""
+        raise NotImplementedError
+
+
+class Direct(Learnable):
+    """Computes `formula(x, *parameters)`."""
+
+    def __init__(self, formula: Formula, **parameters: Learned) -> None:
+        super().__init__(parameters)
+        self.formula = formula
+
+    def lower(self, x: Tensor, parameters: list[Tensor]) -> tuple[Formula, list[Tensor]]:
+        return self.formula, parameters
+
+
+class Shaped(Learnable):
+    """A ReLU plus the weighted shapes that `terms(max_input, *parameters)` lists."""
+
+    def __init__(
+        self, terms: Callable[..., Terms], max_input: float, **parameters: Learned
+    ) -> None:
+        super().__init__(parameters)
+        self.terms = terms
+        self.max_input = max_input
+
+    def lower(self, x: Tensor, parameters: list[Tensor]) -> tuple[Formula, list[Tensor]]:
+        terms = list(self.terms(self.max_input, *parameters))
+        if _exporting():
+            # Shapes that training never reached still have a weight of exactly zero.
+            weights = _merge(terms, -math.inf, math.inf)
+            weights = {shape: w for shape, w in weights.items() if shape == LEFT or w.any()}
+        else:
+            weights = _merge(terms, x.detach().amin().item(), x.detach().amax().item())
+        slope = -weights.pop(LEFT)
+        return functools.partial(_add_shapes, list(weights)), [slope, *weights.values()]
+
+
+def parameter_factors(network: nn.Module) -> dict[nn.Parameter, Factors]:
+    """The factors of every activation parameter in the network, and of no other."""
+    return {
+        layer.get_parameter(name): factors
+        for layer in network.modules()
+        if isinstance(layer, Learnable)
+        for name, factors in layer.factors.items()
+    }
+
+
+def _merge(terms: Sequence[tuple[Shape, Tensor]], low: float, high: float) -> dict[Shape, Tensor]:
+    """One weight for each shape that it takes to equal the terms between `low` and `high`."""
+    # Weights out of range must get a gradient of zero: with none, SGD would skip their decay.
+    weights: dict[Shape, Tensor] = {LEFT: 0 * torch.stack([weight for _, weight in terms]).sum(0)}
+    for shape, weight in terms:
+        for simpler, factor in shape.within(low, high).items():
+            weights[simpler] = factor * weight + weights.get(simpler, 0)
+    return weights
+
+
+def _add_shapes(shapes: Sequence[Shape], x: Tensor, slope: Tensor, *weights: Tensor) -> Tensor:
+    y = torch.prelu(x, slope.flatten())
+    for shape, weight in zip(shapes, weights, strict=True):
+        y = y + weight * shape(x)
+    return y
+
+
+def _exporting() -> bool:
+    return torch.onnx.is_in_onnx_export()
