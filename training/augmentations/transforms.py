@@ -1,0 +1,111 @@
+"""Changes of geometry and colour, each of which needs one image and no other."""
+
+import math
+from collections.abc import Callable, Sequence
+
+import numpy as np
+from numpy.random import Generator
+from numpy.typing import ArrayLike, NDArray
+from PIL import Image
+from scipy.ndimage import gaussian_filter
+
+from polyvote.arrays import Pixels
+from training.augmentations.maker import Order, saturate
+from training.imageset import Levels
+
+_CONTRAST_CURVE = saturate(255 * (np.arange(256) / 255 - 0.3) / 0.4)
+_LUMA = np.array([0.299, 0.587, 0.114], np.float32)
+_TINTS = np.array(
+    [(20, -20, 20), (-20, 20, 20), (5, 0, 50), (50, 0, -10), (50, 0, -100)], np.float32
+)
+
+
+def _left_right(image: Pixels, random: Generator) -> Pixels:
+    return image[:, ::-1] if random.random() < 0.5 else image
+
+
+def _up_down(image: Pixels, random: Generator) -> Pixels:
+    return image[::-1] if random.random() < 0.5 else image
+
+
+def _flips(image: Pixels, random: Generator) -> Pixels:
+    return _up_down(_left_right(image, random), random)
+
+
+def _scale(image: Pixels, random: Generator) -> Pixels:
+    return _warp(image, np.eye(2) * random.uniform(1, 1.2))
+
+
+def _rotate(image: Pixels, random: Generator) -> Pixels:
+    return _warp(image, _rotation(random.uniform(-10, 10)))
+
+
+def _shift(image: Pixels, random: Generator) -> Pixels:
+    return _warp(image, np.eye(2), random.uniform(-5, 5, 2))
+
+
+def _shear(image: Pixels, random: Generator) -> Pixels:
+    return _warp(image, _shearing(*random.uniform(0, 30, 2)))
+
+
+def _affine(image: Pixels, random: Generator) -> Pixels:
+    turn, slant = random.uniform(-30, 30, 2)
+    shift = random.uniform(-2, 2, 2) * image.shape[1::-1] / 32
+    return _warp(image, _rotation(turn) @ _shearing(slant, 0), shift)
+
+
+def _contrast(image: Pixels, random: Generator) -> Pixels:
+    return _CONTRAST_CURVE.take(image)
+
+
+def _sharpen(image: Pixels, random: Generator) -> Pixels:
+    """Only the brightness, so that edges get no coloured fringes."""
+    luma = image @ _LUMA
+    detail = luma - gaussian_filter(luma, sigma=1, mode="nearest", radius=2)
+    return saturate(image + 2 * detail[..., None])
+
+
+def _tint(image: Pixels, random: Generator) -> Pixels:
+    return saturate(image + random.choice(_TINTS))
+
+
+def _rotation(degrees: float) -> NDArray[np.float64]:
+    cos, sin = math.cos(math.radians(degrees)), math.sin(math.radians(degrees))
+    return np.array([[cos, -sin], [sin, cos]])
+
+
+def _shearing(x_degrees: float, y_degrees: float) -> NDArray[np.float64]:
+    x_slope, y_slope = np.tan(np.radians([x_degrees, y_degrees]))
+    return np.array([[1, x_slope], [y_slope, 1]])
+
+
+def _warp(image: Pixels, matrix: NDArray[np.float64], shift: ArrayLike = 0) -> Pixels:
+    """Apply `matrix` about the centre and then `shift`, both in (x, y). Gaps are black."""
+    source = Image.fromarray(image)
+    centre = np.array(source.size) / 2
+    # Pillow wants the map from each new pixel back to where it came from.
+    back = np.linalg.inv(matrix)
+    terms = np.column_stack([back, centre - back @ (centre + shift)]).ravel().tolist()
+    warped = source.transform(source.size, Image.Transform.AFFINE, terms, Image.Resampling.BILINEAR)
+    return np.asarray(warped)
+
+
+_TRANSFORMS: dict[str, Callable[[Pixels, Generator], Pixels]] = {
+    "left-right": _left_right,
+    "up-down": _up_down,
+    "flips": _flips,
+    "scale": _scale,
+    "rotate": _rotate,
+    "shift": _shift,
+    "shear": _shear,
+    "affine": _affine,
+    "contrast": _contrast,
+    "sharpen": _sharpen,
+    "tint": _tint,
+}
+MIRRORING = frozenset({"left-right", "up-down", "flips"})
+
+
+def transform(orders: Sequence[Order], originals: Levels) -> Levels:
+    pairs = zip(orders, saturate(originals), strict=True)
+    return np.stack([_TRANSFORMS[order.kind](image, order.random) for order, image in pairs])
