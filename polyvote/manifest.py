@@ -113,9 +113,7 @@ class Manifest(Record):
                 )
         if self.member_names != distinct_names(self.member_names):
             raise ValueError("two members have the same name")
-        ranking = self.fusion.ranking
-        if ranking is not None and sorted(ranking) != list(range(len(self.members))):
-            raise ValueError("the ranking must name each member once")
+        self.fusion.check_sizes(len(self.members), len(self.labels))
         return self
 
     @property

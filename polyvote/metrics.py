@@ -4,8 +4,10 @@ import math
 from collections.abc import Sequence
 
 import numpy as np
+from numpy.typing import NDArray
 
 from polyvote.arrays import Indices, Probabilities
+from polyvote.errors import InvalidInputError
 from polyvote.fusion import Fused
 from polyvote.record import Record
 
@@ -52,6 +54,21 @@ def measure(
 def log_loss(probabilities: Probabilities, targets: Indices) -> float:
     right = probabilities[np.arange(len(targets)), targets]
     return float(-np.log(right.clip(_SMALLEST_PROBABILITY)).mean())
+
+
+def euc(probabilities: Probabilities, targets: Indices) -> float:
+    """100 minus the AUC in percent: each class present against the rest, averaged equally."""
+    present = np.unique(targets)
+    if len(present) < 2:
+        raise InvalidInputError("the EUC needs images of at least two classes")
+    return 100 * (1 - float(np.mean([_auc(probabilities[:, c], targets == c) for c in present])))
+
+
+def _auc(scores: Probabilities, positive: NDArray[np.bool_]) -> float:
+    """The chance that a positive outscores a negative. A tie counts as a half."""
+    positives, negatives = scores[positive], np.sort(scores[~positive])
+    beaten = negatives.searchsorted(positives, "left") + negatives.searchsorted(positives, "right")
+    return float(beaten.mean() / (2 * len(negatives)))
 
 
 def wilson_interval(share: float, count: int, z: float = 1.959964) -> tuple[float, float]:

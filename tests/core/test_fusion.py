@@ -1,13 +1,26 @@
-import numpy as np
-import pytest
-from hypothesis import given
-from hypothesis import strategies as st
-from scipy.stats import binomtest
-from sklearn.metrics import log_loss
+from functools import partial
+from unittest.mock import Mock
 
+import numpy as np
+import pyrankvote
+import pytest
+from hypothesis import assume, given
+from hypothesis import strategies as st
+from scipy.optimize import minimize
+from scipy.stats import binomtest, sem
+from sklearn.linear_model import Ridge
+from sklearn.metrics import log_loss, roc_auc_score
+from sklearn.model_selection import cross_val_predict
+
+from polyvote.arrays import softmax
 from polyvote.errors import InvalidInputError
 from polyvote.fusion import RULES, Fusion, fit_fusion
-from polyvote.metrics import measure
+from polyvote.manifest import Manifest, Member
+from polyvote.metrics import euc, measure
+
+MEMBER = Member(
+    name="m", sha256="0" * 64, labels=("a", "b"), preprocessing={"height": 8, "width": 8}
+)
 
 
 @st.composite
@@ -86,3 +99,159 @@ def test_metrics_agree_with_scipy_and_scikit_learn(election):
     assert found.accuracy_interval == pytest.approx(tuple(interval), abs=1e-6)
     classes = range(members.shape[2])
     assert found.log_loss == pytest.approx(log_loss(targets, fused.probabilities, labels=classes))
+
+
+def answers(skills, images, classes=4, seed=0):
+    """Members of the given skills, and the truth. Errors are partly shared, as real ones are."""
+    random = np.random.default_rng(seed)
+    targets = random.integers(classes, size=images)
+    noise = random.normal(size=(len(skills) + 1, images, classes))
+    signal = np.multiply.outer(skills, np.eye(classes)[targets])
+    return softmax(1.5 * (signal + 0.7 * noise[1:] + 0.7 * noise[0])), targets
+
+
+def accuracy(fusion, rule, members, targets):
+    return (fusion.fuse(members, rule).winners == targets).mean()
+
+
+def test_weights_minimise_the_log_loss_under_their_prior():
+    members, targets = answers([2, 1, 0], 200)
+    beliefs = members[:, np.arange(200), targets]
+
+    def loss(logits):
+        weights = softmax(logits)
+        return -np.log(weights @ beliefs).sum() - 20 * np.log(weights).mean()
+
+    best = softmax(minimize(loss, np.zeros(3)).x)
+    fusion = fit_fusion(members, targets, "weighted")
+    assert fusion.weights == pytest.approx(best, abs=1e-4)
+    assert np.allclose(fusion.fuse(members).probabilities, np.tensordot(fusion.weights, members, 1))
+
+
+@pytest.mark.parametrize("classes", [4, 100])
+@pytest.mark.parametrize("rule", ["weighted", "ridge"])
+def test_learned_rules_beat_the_mean_where_some_members_are_poor(rule, classes):
+    fusion = fit_fusion(*answers([3, 0, 0, 0], 1000, classes))
+    unseen = answers([3, 0, 0, 0], 1000, classes, seed=1)
+    assert accuracy(fusion, rule, *unseen) > accuracy(fusion, "mean", *unseen) + 0.03
+
+
+@pytest.mark.parametrize("images", [1, 3, 10, 30])
+@pytest.mark.parametrize("rule", ["weighted", "ridge"])
+def test_a_small_tuning_split_does_no_harm(rule, images):
+    unseen = answers([2.5] * 6, 2000, seed=99)
+    fusions = [fit_fusion(*answers([2.5] * 6, images, seed=seed)) for seed in range(20)]
+    found = np.mean([accuracy(fusion, rule, *unseen) for fusion in fusions])
+    assert found > accuracy(Fusion(), "mean", *unseen) - 0.005
+
+
+@pytest.mark.parametrize("classes", [4, 100])
+def test_ridge_still_predicts_a_class_that_the_tuning_split_lacks(classes):
+    members, targets = answers([4] * 3, 3000, classes)
+    fusion = fit_fusion(members[:, targets != 0], targets[targets != 0])
+    lacking = members[:, targets == 0], 0
+    assert fusion.ridge.coefficients
+    assert accuracy(fusion, "ridge", *lacking) > accuracy(fusion, "mean", *lacking) - 0.03
+
+
+def test_ridge_agrees_with_refitting_scikit_learn_without_each_image():
+    members, targets = answers([2, 1, 0], 30, classes=3)
+    features, mean = np.hstack(members), members.mean(axis=0)
+    errors = np.eye(3)[targets] - mean
+
+    def assured_gain(penalty):
+        left_out = cross_val_predict(Ridge(penalty, fit_intercept=False), features, errors, cv=30)
+        gains = (errors**2 - (errors - left_out) ** 2).sum(axis=1)
+        return gains.mean() - sem(gains)
+
+    penalty = max(3 * np.logspace(-2, 3, 11), key=assured_gain)
+    scores = mean + Ridge(penalty, fit_intercept=False).fit(features, errors).predict(features)
+    fusion = fit_fusion(members, targets, "ridge")
+    fused, valid = fusion.fuse(members), (scores > 0).all(axis=1)
+    assert fusion.ridge.penalty == pytest.approx(penalty)
+    assert (fused.winners == scores.argmax(axis=1)).all()
+    assert fused.probabilities[valid] == pytest.approx(scores[valid], abs=1e-5)
+
+
+def test_a_huge_ensemble_has_a_small_manifest_and_every_rule_works():
+    members, targets = answers([4] * 108, 20, classes=1000)
+    fusion = fit_fusion(members, targets)
+    stored = fusion.model_dump_json()
+    assert len(stored) < 1_200_000
+    assert Fusion.model_validate_json(stored) == fusion
+    for rule in RULES:
+        assert fusion.fuse(members[:, :3], rule).probabilities.sum(axis=1) == pytest.approx(1)
+
+
+@pytest.mark.parametrize(("count", "classes"), [(2, 3), (3, 4), (4, 3), (6, 5), (9, 4), (7, 12)])
+@pytest.mark.parametrize("rule", ["irv", "stv"])
+def test_ranked_rules_agree_with_pyrankvote_wherever_it_tosses_no_coin(
+    rule, count, classes, monkeypatch
+):
+    coin = Mock(wraps=pyrankvote.helpers.random)
+    monkeypatch.setattr(pyrankvote.helpers, "random", coin)
+    elect = {
+        "irv": pyrankvote.instant_runoff_voting,
+        "stv": partial(pyrankvote.single_transferable_vote, number_of_seats=1),
+    }[rule]
+    members = np.random.default_rng(0).dirichlet(np.ones(classes), (count, 150))
+    candidates = [pyrankvote.Candidate(str(label)) for label in range(classes)]
+    compared = 0
+    for image, winner in enumerate(Fusion().fuse(members, rule).winners):
+        coin.reset_mock()
+        orders = np.argsort(-members[:, image])
+        result = elect(candidates, [pyrankvote.Ballot([candidates[c] for c in o]) for o in orders])
+        if not coin.mock_calls:
+            assert result.get_winners() == [candidates[winner]]
+            compared += 1
+    assert compared > 50
+
+
+def test_a_runoff_reports_the_round_that_decided_it():
+    members = np.array([[[0.8, 0.1, 0.1]]] * 3 + [[[0.2, 0.5, 0.3]]] * 3 + [[[0.1, 0.3, 0.6]]])
+    fused = Fusion(rule="irv").fuse(members)
+    assert fused.winners[0] == 1
+    assert fused.probabilities[0] == pytest.approx([3 / 7, 4 / 7, 0])
+
+
+@pytest.mark.parametrize(("second", "winner"), [([0.125, 0.875], 1), ([0.25, 0.75], 0)])
+def test_a_full_tie_goes_to_mean_probability_and_then_to_the_first_class(second, winner):
+    fused = Fusion(rule="stv").fuse(np.array([[second], [[0.75, 0.25]]]))
+    assert (fused.winners[0], *fused.probabilities[0]) == (winner, 0.5, 0.5)
+
+
+@pytest.mark.parametrize("rule", ["weighted", "ridge"])
+def test_a_learned_rule_needs_fitting(rule):
+    stored = Fusion.model_validate_json('{"rule": "majority", "ranking": [1, 0]}')
+    with pytest.raises(InvalidInputError, match=r"none was fitted.*mean, majority, irv, stv"):
+        stored.choose(rule)
+    with pytest.raises(InvalidInputError, match="none was fitted"):
+        Manifest.of("pair", [MEMBER, MEMBER], rule)
+
+
+@pytest.mark.parametrize(
+    ("fusion", "problem"),
+    [
+        ({"weights": [1.0]}, "one weight for each member"),
+        ({"weights": [0, 0]}, "greater than 0"),
+        ({"ridge": {"penalty": 1, "coefficients": [0.5] * 6}}, "do not suit"),
+    ],
+)
+def test_a_manifest_refuses_a_fusion_that_does_not_suit_it(fusion, problem):
+    stored = Manifest.of("pair", [MEMBER, MEMBER]).model_dump()
+    with pytest.raises(ValueError, match=problem):
+        Manifest.model_validate(stored | {"fusion": fusion})
+
+
+@given(elections(), st.sampled_from(["mean", "majority"]))
+def test_euc_agrees_with_scikit_learn_even_with_ties_and_absent_classes(election, rule):
+    members, targets = election
+    assume(len(set(targets)) > 1)
+    scores = Fusion().fuse(members, rule).probabilities
+    areas = [roc_auc_score(targets == label, scores[:, label]) for label in set(targets)]
+    assert euc(scores, targets) == pytest.approx(100 - 100 * np.mean(areas))
+
+
+def test_euc_needs_two_classes():
+    with pytest.raises(InvalidInputError, match="two classes"):
+        euc(np.array([[0.9, 0.1]]), np.array([0]))
