@@ -21,6 +21,7 @@ from training.activations import (
 )
 
 CHANNELS = 4
+FLOAT32 = {"INFERENCE_PRECISION_HINT": "f32"}
 START_AS_RELU = [name for name in list(ACTIVATIONS)[:17] if name not in {"leaky_relu", "elu"}]
 each_activation = pytest.mark.parametrize("name", ACTIVATIONS)
 
@@ -148,7 +149,7 @@ def test_values_are_the_published_ones_whatever_range_a_batch_spans(name, m):
     edges = np.array([-12, -2.2, -0.7, -0.1, 0.1, 0.4, 0.7, 1.2, 2.2, 2.7, 3.7, 5]) * m
     for low, high in zip(*(edges[index] for index in np.triu_indices(len(edges), 1)), strict=True):
         x = uniform(low, high, 2, CHANNELS, 5, 3)
-        rim = 0.0025 * m if name == "melu2d" else 1e-9
+        rim = 0.002 * m if name == "melu2d" else 1e-9
         torch.testing.assert_close(layer(x), published(name, layer, x, m), atol=rim, rtol=0)
 
 
@@ -233,13 +234,24 @@ def test_both_engines_agree_with_pytorch_beyond_the_traced_batch(name):
     for shape in [(CHANNELS,), (CHANNELS, 6, 5)]:
         layer, x = trained(name).eval(), uniform(-10, 10, 9, *shape).float()
         model = export(layer, torch.zeros(2, *shape))
-        core, exact = openvino.Core(), {"INFERENCE_PRECISION_HINT": "f32"}
+        core = openvino.Core()
         answers = (
             onnxruntime.InferenceSession(model).run(None, {"x": x.numpy()})[0],
-            core.compile_model(core.read_model(model), "CPU", exact)(x.numpy())[0],
+            core.compile_model(core.read_model(model), "CPU", FLOAT32)(x.numpy())[0],
         )
         for answer in answers:
             np.testing.assert_allclose(answer, layer(x).detach(), rtol=1e-4, atol=1e-4)
+
+
+@each_activation
+def test_openvino_has_registers_enough_to_fuse_it_between_convolutions(name):
+    torch.manual_seed(0)
+    layers = nn.Conv2d(3, CHANNELS, 1), trained(name), nn.Conv2d(CHANNELS, 2, 1)
+    network, x, core = nn.Sequential(*layers), uniform(-9, 9, 1, 3, 9, 9).float(), openvino.Core()
+    model = core.read_model(export(network, x))
+    model.reshape(list(x.shape))  # it fuses most when the shape is static
+    answer = core.compile_model(model, "CPU", FLOAT32)(x.numpy())[0]
+    np.testing.assert_allclose(answer, network(x).detach(), rtol=1e-4, atol=1e-4)
 
 
 @pytest.mark.parametrize("name", ["melu8", "symmetric_galu", "melu_galu", "melu2d", "splash"])

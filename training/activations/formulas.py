@@ -1,4 +1,7 @@
-"""The activations that are computed as written: the smooth ones, and those whose knots move."""
+"""The activations that are computed as written: the smooth ones, and those whose knots move.
+
+`hardtanh` stands for `clamp` on large tensors, since its backward pass is several times as fast.
+"""
 
 import math
 
@@ -6,16 +9,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import hardtanh, softplus
 
-from training.activations.shapes import Hat
 from training.activations.terms import MELU_HATS
 
 # Keeps SRS's divisors from zero. It starts with none under 0.9.
 _SRS_FLOOR = 0.01
 _MAX_EXPONENT = 40
-
-
-def prelu(x: Tensor, a: Tensor) -> Tensor:
-    return torch.prelu(x, a.flatten())
 
 
 def srelu(x: Tensor, al: Tensor, tl: Tensor, ar: Tensor, tr: Tensor) -> Tensor:
@@ -28,9 +26,11 @@ def aplu(x: Tensor, a: Tensor, b: Tensor) -> Tensor:
 
 
 def flexible_melu(m: float, x: Tensor, a: Tensor, c: Tensor, centres: Tensor) -> Tensor:
-    y = prelu(x, a)
+    y = torch.relu(x) - a * torch.relu(-x)
     for (sign, _, width), weight, centre in zip(MELU_HATS, c, centres, strict=True):
-        y = y + sign * weight * Hat(0, 2 * width * m)(x - (centre - width) * m)
+        # A climb and a descent. Going by the distance from the centre would round a small x away.
+        along, half = x - (centre - width) * m, width * m
+        y = y + sign * weight * (hardtanh(along, 0, half) - hardtanh(along - half, 0, half))
     return y
 
 
@@ -57,7 +57,7 @@ def mish(x: Tensor, a: Tensor) -> Tensor:
 def srs(x: Tensor, a: Tensor, b: Tensor) -> Tensor:
     a, b = a.clamp(min=_SRS_FLOOR), b.clamp(min=_SRS_FLOOR)
     exponent = hardtanh(x * (-1 / b), -_MAX_EXPONENT, _MAX_EXPONENT)
-    return x / (x * (1 / a) + exponent.exp()).clamp(min=_SRS_FLOOR)
+    return x / hardtanh(x * (1 / a) + exponent.exp(), _SRS_FLOOR, math.inf)
 
 
 def soft_learnable(x: Tensor, a: Tensor, b: Tensor | None = None) -> Tensor:

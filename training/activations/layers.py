@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from training.activations.recomputing import Formula, recomputed
-from training.activations.shapes import LEFT, Shape
+from training.activations.shapes import NEGATIVE, POSITIVE, Piece, Shape, simplified
 
 Terms = Iterable[tuple[Shape, Tensor]]
 
@@ -73,14 +73,18 @@ class Shaped(Learnable):
 
     def lower(self, x: Tensor, parameters: list[Tensor]) -> tuple[Formula, list[Tensor]]:
         terms = list(self.terms(self.max_input, *parameters))
+        base: Formula
         if _exporting():
-            # Shapes that training never reached still have a weight of exactly zero.
             weights = _merge(terms, -math.inf, math.inf)
-            weights = {shape: w for shape, w in weights.items() if shape == LEFT or w.any()}
+            base, slope = _prelu, weights.pop(NEGATIVE)
+            # Shapes that training never reached still have a weight of exactly zero.
+            weights = {piece: weight for piece, weight in weights.items() if weight.any()}
         else:
             weights = _merge(terms, x.detach().amin().item(), x.detach().amax().item())
-        slope = -weights.pop(LEFT)
-        return functools.partial(_add_shapes, list(weights)), [slope, *weights.values()]
+            # A line and a ReLU, since PReLU's own backward pass is not vectorised.
+            base, slope = torch.mul, weights.pop(NEGATIVE)
+            weights[POSITIVE] = weights[POSITIVE] + 1 - slope
+        return functools.partial(_add_pieces, base, list(weights)), [slope, *weights.values()]
 
 
 def parameter_factors(network: nn.Module) -> dict[nn.Parameter, Factors]:
@@ -93,21 +97,28 @@ def parameter_factors(network: nn.Module) -> dict[nn.Parameter, Factors]:
     }
 
 
-def _merge(terms: Sequence[tuple[Shape, Tensor]], low: float, high: float) -> dict[Shape, Tensor]:
-    """One weight for each shape that it takes to equal the terms between `low` and `high`."""
+def _merge(terms: Sequence[tuple[Shape, Tensor]], low: float, high: float) -> dict[Piece, Tensor]:
+    """One weight for each piece that it takes to equal the terms from `low` to `high`."""
     # Weights out of range must get a gradient of zero: with none, SGD would skip their decay.
-    weights: dict[Shape, Tensor] = {LEFT: 0 * torch.stack([weight for _, weight in terms]).sum(0)}
+    zero = 0 * torch.stack([weight for _, weight in terms]).sum(0)
+    weights: dict[Piece, Tensor] = {NEGATIVE: zero, POSITIVE: zero}
     for shape, weight in terms:
-        for simpler, factor in shape.within(low, high).items():
-            weights[simpler] = factor * weight + weights.get(simpler, 0)
+        for piece, factor in simplified(shape, low, high):
+            weights[piece] = weights.get(piece, zero).add(weight, alpha=factor)
     return weights
 
 
-def _add_shapes(shapes: Sequence[Shape], x: Tensor, slope: Tensor, *weights: Tensor) -> Tensor:
-    y = torch.prelu(x, slope.flatten())
-    for shape, weight in zip(shapes, weights, strict=True):
-        y = y + weight * shape(x)
-    return y
+def _add_pieces(
+    base: Formula, pieces: Sequence[Piece], x: Tensor, slope: Tensor, *weights: Tensor
+) -> Tensor:
+    parts = [base(x, slope), *(piece(x) * w for piece, w in zip(pieces, weights, strict=True))]
+    # In pairs: for one long chain OpenVINO holds every part at once, and runs out of registers.
+    pairs = [functools.reduce(torch.add, parts[i : i + 2]) for i in range(0, len(parts), 2)]
+    return functools.reduce(torch.add, pairs)
+
+
+def _prelu(x: Tensor, slope: Tensor) -> Tensor:
+    return torch.prelu(x, slope.flatten())
 
 
 def _exporting() -> bool:

@@ -1,95 +1,91 @@
-"""The fixed shapes that MeLU and its relatives add to a ReLU, each with a weight per channel.
+"""The fixed shapes that MeLU and its relatives add to a ReLU, as sums of a few kinds of piece.
 
-Over a batch's range of values most shapes are zero or a straight line. `within` says so, as a sum
-of simpler shapes that is exactly equal there.
+Every hat, wave and hinge is a sum of ramps, so those that share a knot merge into one `Clip`.
+Ramps also suit the engines. They need no large offsets, which bf16 would round, and no scalar
+operands, too many of which leave OpenVINO unable to compile a fused kernel for AVX2.
 """
 
 import math
+from collections import defaultdict
 from dataclasses import dataclass
-from typing import Protocol
 
 import torch
 from torch import Tensor
+from torch.nn.functional import hardtanh
 
-# How close to a dome's rim, in squared height, the root gives way to a straight line.
+# The share of a dome's squared radius, at the rim, where the root gives way to a straight line.
 _RIM = 1e-4
 
 
-class Shape(Protocol):
-    def __call__(self, x: Tensor) -> Tensor: ...
-
-    def within(self, low: float, high: float) -> dict["Shape", float]: ...
-
-
 @dataclass(frozen=True)
-class Constant:
-    def __call__(self, x: Tensor) -> Tensor:
-        return x.new_ones(())
+class Ramp:
+    """x, clipped to lie between zero and `end`."""
 
-    def within(self, low: float, high: float) -> dict[Shape, float]:
-        return {self: 1}
-
-
-@dataclass(frozen=True)
-class Hinge:
-    """Zero up to the knot, then rising with slope 1 to the right (side 1) or the left (-1)."""
-
-    knot: float
-    side: int
-
-    def __call__(self, x: Tensor) -> Tensor:
-        return torch.relu(_less(x, self.knot) if self.side > 0 else self.knot - x)
-
-    def within(self, low: float, high: float) -> dict[Shape, float]:
-        if self.knot == 0 or low <= self.knot <= high:
-            return {self: 1}
-        if self.side * (low - self.knot) < 0:
-            return {}
-        return {RIGHT: self.side, LEFT: -self.side, Constant(): -self.side * self.knot}
-
-
-RIGHT, LEFT = Hinge(0, 1), Hinge(0, -1)
-
-
-@dataclass(frozen=True)
-class Hat:
-    """A triangle with slopes 1 and -1, standing between two points."""
-
-    start: float
     end: float
 
     def __call__(self, x: Tensor) -> Tensor:
-        # Not width - |x - centre|, which would round a small x away.
-        return torch.relu(torch.minimum(_less(x, self.start), self.end - x))
+        return torch.relu(x) if self == POSITIVE else hardtanh(x, *sorted([0, self.end]))
 
-    def within(self, low: float, high: float) -> dict[Shape, float]:
-        centre = (self.start + self.end) / 2
-        if high < centre:
-            return Hinge(self.start, 1).within(low, high)
-        if low > centre:
-            return Hinge(self.end, -1).within(low, high)
-        return {self: 1}
+    def within(self, low: float, high: float) -> "Piece | None":
+        """The simplest piece that equals this one from `low` to `high`, or None for zero."""
+        if self.end > 0:
+            return POSITIVE if high <= self.end else self
+        return NEGATIVE if low >= self.end else self
 
 
 @dataclass(frozen=True)
 class Dome:
-    """Half a ball over the plane of a channel and the next one. Lengths are in units of `unit`."""
+    """Half a ball over the plane of a channel and the next one."""
 
     centre: tuple[float, float]
-    squared_radius: float
-    unit: float
+    radius: float
 
     def __call__(self, x: Tensor) -> Tensor:
-        u, v = x / self.unit, x.roll(-1, 1) / self.unit
-        p, q = self.centre
-        square = torch.relu(self.squared_radius - (u - p).square() - (v - q).square())
+        own, following = ((x - each).square() for each in self.centre)
+        top = self.radius**2
+        square = torch.relu(top - own - following.roll(-1, 1))
         # The root, except at the very rim, where its slope would be infinite.
-        return self.unit * square / square.clamp(min=_RIM).sqrt()
+        return square / hardtanh(square, _RIM * top, top).sqrt()
 
-    def within(self, low: float, high: float) -> dict[Shape, float]:
-        nearest = [min(max(each, low / self.unit), high / self.unit) for each in self.centre]
-        return {} if math.dist(nearest, self.centre) ** 2 > self.squared_radius else {self: 1}
+    def within(self, low: float, high: float) -> "Piece | None":
+        nearest = [min(max(each, low), high) for each in self.centre]
+        return None if math.dist(nearest, self.centre) > self.radius else self
 
 
-def _less(x: Tensor, amount: float) -> Tensor:
-    return x - amount if amount else x
+@dataclass(frozen=True)
+class One:
+    def __call__(self, x: Tensor) -> Tensor:
+        return torch.ones((), dtype=x.dtype, device=x.device)
+
+    def within(self, low: float, high: float) -> "Piece | None":
+        return self
+
+
+Piece = Ramp | Dome | One
+# Each piece with its factor.
+Shape = list[tuple[Piece, float]]
+
+POSITIVE, NEGATIVE = Ramp(math.inf), Ramp(-math.inf)
+
+
+def hat(centre: float, width: float) -> Shape:
+    """max(width - |x - centre|, 0), which must not straddle zero."""
+    side = math.copysign(1, centre)
+    knots = (centre - width, -side), (centre, 2 * side), (centre + width, -side)
+    return [(Ramp(knot), factor) for knot, factor in knots if knot]
+
+
+def hinge(knot: float) -> Shape:
+    """The distance to the knot on zero's side of it, and nothing beyond."""
+    side = math.copysign(1, knot)
+    opposite = NEGATIVE if knot > 0 else POSITIVE
+    return [(One(), abs(knot)), (Ramp(knot), -side), (opposite, -side)]
+
+
+def simplified(shape: Shape, low: float, high: float) -> Shape:
+    """Exactly the same from `low` to `high`, without the knots and domes that lie outside."""
+    factors: dict[Piece, float] = defaultdict(float)
+    for piece, factor in shape:
+        if simpler := piece.within(low, high):
+            factors[simpler] += factor
+    return [(piece, factor) for piece, factor in factors.items() if factor]

@@ -73,7 +73,7 @@ ACTIVATIONS: dict[str, Callable[[Place], nn.Module]] = {
     "relu": lambda at: nn.ReLU(at.inplace),
     "leaky_relu": lambda at: nn.LeakyReLU(0.01, at.inplace),
     "elu": lambda at: nn.ELU(1, at.inplace),
-    "prelu": _direct(formulas.prelu, a=0),
+    "prelu": lambda at: Shaped(terms.prelu, at.max_input, a=at.learned(0)),
     "srelu": _srelu,
     "aplu": _aplu,
     "melu4": _melu_like(terms.melu, a=0, c=[0] * 3),
