@@ -136,7 +136,7 @@ def main(paths, home, export, rounds=3):
         ),
     )
     engine = statistics.median(alone)
-    print(f"Polyvote ran {ensemble.choice.plan}: {ensemble.choice.reason}.")
+    print(f"Polyvote ran {ensemble.choice.plan}: {ensemble.choice.rates}")
     print(f"Its engine alone: {engine:.2f} images/s; HTTP reaches {rate[ours] / engine:.0%}.\n")
 
 

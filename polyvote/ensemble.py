@@ -14,11 +14,11 @@ from polyvote.answers import Outcome, make_answers
 from polyvote.arrays import Pixels
 from polyvote.engines.choice import choose_plan
 from polyvote.engines.pool import MemberPool, Outputs, Prepared
-from polyvote.errors import ImageError, InvalidInputError, ModelError
+from polyvote.errors import EngineError, ImageError, InferenceError, InvalidInputError
 from polyvote.exports import read_export
 from polyvote.files import read_file
 from polyvote.home import find_home
-from polyvote.images import IntensityRange
+from polyvote.images import IntensityRange, check_range
 from polyvote.limits import MAX_PIXELS
 from polyvote.manifest import Bundle
 from polyvote.options import Device, EngineName, EngineOptions, Precision
@@ -48,7 +48,11 @@ class Ensemble:
         bundle.verify()
         self.manifest = bundle.manifest
         self.choice = choose_plan(bundle, options, find_home(home))
-        self._pool = MemberPool(bundle, self.choice.plan)
+        try:
+            self._pool = MemberPool(bundle, self.choice.plan)
+        except EngineError:  # what worked when it was remembered, such as a GPU, may not work now
+            self.choice = choose_plan(bundle, options, find_home(home), afresh=True)
+            self._pool = MemberPool(bundle, self.choice.plan)
         self.batch_size = self._pool.batch_size
         self.runtime = Runtime.model_validate(self.choice.plan, from_attributes=True)
 
@@ -103,9 +107,7 @@ class Ensemble:
         self.manifest.fusion.choose(question.fusion)
         if question.top_k is not None and question.top_k < 1:
             raise InvalidInputError("top_k must be at least 1")
-        low, high = question.intensity_range or (0, 1)
-        if not -np.inf < low < high < np.inf:
-            raise InvalidInputError("an intensity range is LOW,HIGH, with LOW below HIGH")
+        check_range(question.intensity_range)
 
     def decode(self, image: ImageSource, question: Question) -> tuple[Prepared | ImageError, float]:
         """The members' inputs, or why there are none, and the milliseconds that it took."""
@@ -120,6 +122,13 @@ class Ensemble:
         if isinstance(image, np.ndarray):
             if image.dtype != np.uint8 or image.shape[2:] != (3,) or not image.size:
                 raise ImageError("unsupported", "an array must be uint8 [height, width, 3]")
+            readings = [each.reading for each in self._pool.preprocessings]
+            # Nothing tells how the array was made from the file's samples.
+            if any(reading.intensity_range or reading.channels for reading in readings):
+                raise ImageError(
+                    "intensity_mismatch",
+                    "this ensemble reads files with its own range or channels; pass the file",
+                )
             return self._pool.prepare(image)
         if not isinstance(image, bytes | str | os.PathLike):
             raise TypeError(f"an image is bytes, a path or an array, not {type(image).__name__}")
@@ -144,7 +153,7 @@ class Ensemble:
         stopwatch = Stopwatch()
         try:
             outputs = self.run(images)
-        except ModelError as error:
+        except InferenceError as error:
             if len(images) == 1:
                 return [error]
             return [outcome for image in images for outcome in self._run_apart([image], timing)]
@@ -154,7 +163,7 @@ class Ensemble:
         return [
             outputs.probabilities[:, index]
             if sound
-            else ModelError("a member's output is not finite")
+            else InferenceError("a member's output is not finite")
             for index, sound in enumerate(finite)
         ]
 

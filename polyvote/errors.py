@@ -73,6 +73,12 @@ class EngineError(ConflictError):
     code = "engine_unavailable"
 
 
+class InferenceError(EngineError):
+    """A loaded member failed to give an answer. The image is not to blame."""
+
+    code = "inference_failed"
+
+
 class StorageError(PolyvoteError):
     """The registry cannot be read or written: a full disk, say, or a newer release's format."""
 

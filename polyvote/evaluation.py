@@ -24,6 +24,8 @@ class Evaluation(Metrics):
     runtime: Runtime
     left_out: int
     """Images that a member learned from."""
+    unrecorded_members: int
+    """Members that do not say what they learned from, so that it could not be left out."""
     failures: tuple[Failure, ...]
 
 
@@ -82,6 +84,7 @@ def evaluate(
         fusion=manifest.fusion.choose(question.fusion),
         runtime=ensemble.runtime,
         left_out=left_out,
+        unrecorded_members=sum(member.learned_from is None for member in manifest.members),
         failures=tuple(failures),
     )
 

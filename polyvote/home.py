@@ -10,3 +10,8 @@ def find_home(given: Path | None = None) -> Path:
     """The folder given, else `POLYVOTE_HOME`, else the platform's folder for user data."""
     chosen = given or os.environ.get("POLYVOTE_HOME") or platformdirs.user_data_path("polyvote")
     return Path(chosen).expanduser().absolute()
+
+
+def make_home(home: Path) -> None:
+    """Private, since it will hold credentials and samples of the user's images."""
+    home.mkdir(mode=0o700, parents=True, exist_ok=True)

@@ -1,5 +1,6 @@
 """Runs a function in a fresh process, so that a model that crashes or hangs harms nothing."""
 
+import faulthandler
 import os
 import pickle
 import subprocess
@@ -24,7 +25,7 @@ def run_isolated(
     try:
         child = subprocess.run(
             [sys.executable, "-P", "-m", __name__],
-            input=pickle.dumps((call, max_memory_bytes)),
+            input=pickle.dumps((call, timeout_s, max_memory_bytes)),
             capture_output=True,
             timeout=timeout_s,
             env=os.environ | {"OPENBLAS_NUM_THREADS": "1", "PYTHONPATH": os.pathsep.join(sys.path)},
@@ -44,7 +45,8 @@ def _serve_one_call() -> None:
     # Native libraries may print, so the answer gets standard output to itself.
     answer = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
-    call, max_memory_bytes = pickle.load(sys.stdin.buffer)
+    call, timeout_s, max_memory_bytes = pickle.load(sys.stdin.buffer)
+    faulthandler.dump_traceback_later(timeout_s + 1, exit=True)  # in case the parent is killed
     if max_memory_bytes and sys.platform == "linux":
         import resource
 

@@ -14,6 +14,7 @@ from sqlalchemy import delete, select
 
 from polyvote.errors import ConflictError, StorageError
 from polyvote.hashes import hash_file
+from polyvote.home import make_home
 from polyvote.manifest import Bundle, Manifest, Member
 from polyvote.names import LIVE, Reference, check_alias
 from registry import queries, rows
@@ -43,7 +44,7 @@ class Registry:
     def __init__(self, home: Path) -> None:
         self.home = home
         with storage_errors(home):
-            home.mkdir(mode=0o700, parents=True, exist_ok=True)
+            make_home(home)
         self._database = Database(home / "registry.db")
         self._files = FileStore(home / "store")
         self._probes = FileStore(home / "probes")
@@ -117,20 +118,29 @@ class Registry:
 
     def delete(self, name: str, number: int | None = None, *, force: bool = False) -> None:
         """Delete one version, or all of a name, and the files that nothing else uses."""
-        with self._changing_files():
-            with self._database.writing() as session:
-                ensemble = queries.find_ensemble(session, name)
-                for alias, target in queries.aliases(session, ensemble).items():
-                    if number in (None, target) and not force:
-                        raise ConflictError(
-                            f"{name}@{target} is in use as {name}@{alias}; "
-                            "promote another version first, or force the deletion"
-                        )
-                one = number is not None and queries.find_version(session, Reference(name, number))
-                session.delete(one or ensemble)
-                unused = MemberRow.id.not_in(select(memberships.c.member_id))
-                session.execute(delete(MemberRow).where(unused, ~MemberRow.standalone))
-            self._remove_unused_files()
+        with self._changing_files(), self._database.writing() as session:
+            ensemble = queries.find_ensemble(session, name)
+            numbers = queries.version_numbers(session, ensemble)
+            chosen = numbers if number is None else [number]
+            versions = [queries.find_version(session, Reference(name, each)) for each in chosen]
+            for alias, target in queries.aliases(session, ensemble).items():
+                if target in chosen and not force:
+                    what = f"all {len(numbers)} version(s) of {name}" if number is None else "it"
+                    raise ConflictError(
+                        f"{name}@{target} is in use as {name}@{alias}; deleting {what} needs force"
+                    )
+            for version in versions:
+                members = map(rows.read_member, version.members)
+                self._files.doubt(digest for member in members for digest in member.digests)
+                self._probes.doubt(filter(None, [version.probes]))
+                session.delete(version)
+            session.flush()
+            if number is None:
+                session.delete(ensemble)
+            elif chosen == numbers:  # only the count of versions outlives the last one
+                session.execute(delete(PlacementRow).filter_by(ensemble_id=ensemble.id))
+            unused = MemberRow.id.not_in(select(memberships.c.member_id))
+            session.execute(delete(MemberRow).where(unused, ~MemberRow.standalone))
 
     # Aliases
 
@@ -138,6 +148,13 @@ class Registry:
         with self._database.writing() as session:
             version = queries.find_version(session, Reference(name, number))
             rows.move_alias(session, version, check_alias(alias), rollback=rollback)
+
+    def remove_alias(self, name: str, alias: str) -> None:
+        if check_alias(alias) == LIVE:
+            raise ConflictError(f"{name}@{LIVE} can be moved, but not removed")
+        with self._database.writing() as session:
+            version = queries.find_version(session, Reference(name, alias))
+            session.execute(delete(AliasRow).filter_by(ensemble_id=version.ensemble_id, name=alias))
 
     def rollback_target(self, name: str, alias: str = LIVE) -> int:
         """Where the alias stood before its last promotion. Each rollback goes one further back."""
@@ -174,15 +191,12 @@ class Registry:
         return Bundle(manifest, self._paths(manifest.digests))
 
     def delete_member(self, member_id: str) -> None:
-        with self._changing_files():
-            with self._database.writing() as session:
-                member = queries.find_member(session, member_id)
-                if session.scalar(select(memberships).filter_by(member_id=member_id).limit(1)):
-                    raise ConflictError(
-                        f"member {member_id} belongs to a version; delete that first"
-                    )
-                session.delete(member)
-            self._remove_unused_files()
+        with self._changing_files(), self._database.writing() as session:
+            member = queries.find_member(session, member_id)
+            if session.scalar(select(memberships).filter_by(member_id=member_id).limit(1)):
+                raise ConflictError(f"member {member_id} belongs to a version; delete that first")
+            self._files.doubt(rows.read_member(member).digests)
+            session.delete(member)
 
     # Files
 
@@ -193,18 +207,16 @@ class Registry:
     def _changing_files(self) -> Iterator[None]:
         """One writer at a time, so that none removes a file that another is about to name."""
         with storage_errors(self.home), FileLock(self.home / "store.lock"):
-            self._files.remove_partial_files()
-            self._probes.remove_partial_files()
             try:
                 yield
-            except (OSError, StorageError):
+            finally:
+                # The outcome is decided by now. What cannot be tidied is left to the next writer.
                 with contextlib.suppress(OSError, StorageError):
-                    self._remove_unused_files()  # a full disk gets its space back
-                raise
+                    self._settle_files()
 
-    def _remove_unused_files(self) -> None:
+    def _settle_files(self) -> None:
         with self._database.reading() as session:
             used = {digest for member in rows.all_members(session) for digest in member.digests}
             probes = {digest for digest in session.scalars(select(VersionRow.probes)) if digest}
-        self._files.keep_only(used)
-        self._probes.keep_only(probes)
+        self._files.settle(used)
+        self._probes.settle(probes)

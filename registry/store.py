@@ -1,8 +1,7 @@
 """A folder of files named by their hashes, so that each is kept once."""
 
 import hashlib
-import re
-from collections.abc import Set
+from collections.abc import Iterable, Set
 from pathlib import Path
 
 from polyvote.atomic import PARTIAL_SUFFIX, atomic_write
@@ -10,10 +9,15 @@ from polyvote.errors import DamagedFileError
 from polyvote.hashes import hash_file
 
 _BLOCK_BYTES = 1 << 20
+_DOUBT_SUFFIX = ".doubt"
 
 
 class FileStore:
-    """Anyone may read. Only the holder of the registry's file lock may change anything."""
+    """Anyone may read. Only the holder of the registry's file lock may change anything.
+
+    A file is removed only if an operation put it in doubt, never just because the database does
+    not name it: that may be a database restored from an older backup.
+    """
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
@@ -28,6 +32,7 @@ class FileStore:
             return
         if not source.is_file():
             raise DamagedFileError(f"the file {source.name} is missing")
+        self.doubt([digest])
         found = hashlib.sha256()
         with source.open("rb") as original, atomic_write(target) as copy:
             while block := original.read(_BLOCK_BYTES):
@@ -36,12 +41,17 @@ class FileStore:
             if found.hexdigest() != digest:
                 raise DamagedFileError(f"the file {source.name} is damaged: its hash has changed")
 
-    def remove_partial_files(self) -> None:
-        """What a killed writer left behind."""
-        for path in self._folder.glob(f"*{PARTIAL_SUFFIX}"):
-            path.unlink()
+    def doubt(self, digests: Iterable[str]) -> None:
+        """Mark files whose use depends on a transaction that has yet to commit."""
+        self._folder.mkdir(exist_ok=True)
+        for digest in digests:
+            self.path(digest).with_suffix(_DOUBT_SUFFIX).touch()
 
-    def keep_only(self, digests: Set[str]) -> None:
-        for path in self._folder.glob("*"):
-            if re.fullmatch("[0-9a-f]{64}", path.name) and path.name not in digests:
-                path.unlink()
+    def settle(self, used: Set[str]) -> None:
+        """Remove the doubted files that are not in use, a killed writer's included."""
+        for partial in self._folder.glob(f"*{PARTIAL_SUFFIX}"):
+            partial.unlink()
+        for mark in self._folder.glob(f"*{_DOUBT_SUFFIX}"):
+            if mark.stem not in used:
+                self.path(mark.stem).unlink(missing_ok=True)
+            mark.unlink()

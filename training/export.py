@@ -42,21 +42,19 @@ def export_onnx(network: torch.nn.Module, description: Embedded, path: Path) -> 
 
 
 def check_export(
-    member: Member, path: Path, files: Sequence[Path], expected: Probabilities
+    member: Member, path: Path, files: Sequence[bytes], expected: Probabilities
 ) -> None:
-    """Serve the original files through the export, and compare with PyTorch's answers."""
+    """Serve the original files' bytes through the export, and compare with PyTorch's answers."""
     alone = Manifest.of("export", [member.model_copy(update={"learned_from": None})])
     with Ensemble(Bundle(alone, {member.sha256: path}), REFERENCE_OPTIONS) as ensemble:
         answers = ensemble.predict(files)
     for answer, wanted in zip(answers, expected, strict=True):
         if isinstance(answer, Failure):
-            raise TrainingError(
-                f"cannot check {member.name}: {answer.filename}: {answer.error.message}"
-            )
+            raise TrainingError(f"cannot check {member.name}: {answer.error.message}")
         found = np.array([answer.probabilities[label] for label in member.labels])
         # Relative, since a confident network would hide a fault from an absolute tolerance.
         if not np.allclose(found, wanted, rtol=0.01, atol=1e-9):
             raise TrainingError(
-                f"the export of {member.name} disagrees with PyTorch on {answer.filename}, "
+                f"the export of {member.name} disagrees with PyTorch "
                 f"by up to {abs(found - wanted).max():.2g}; nothing was registered"
             )

@@ -12,6 +12,7 @@ import torch
 
 from polyvote.arrays import Indices, Probabilities
 from polyvote.engines import REFERENCE
+from polyvote.files import read_file
 from polyvote.fusion import fit_fusion
 from polyvote.hashes import hash_bytes, hash_file
 from polyvote.images import Reading
@@ -23,6 +24,7 @@ from polyvote.options import Device
 from polyvote.probes import MAX_PROBES, save_probes
 from registry import Registry, storage_errors
 from training.datasets import Dataset, Part, list_samples, prepare
+from training.datasets.wording import some
 from training.export import check_export, export_onnx
 from training.fitting import fit, predict
 from training.hardware import Hardware, set_up_hardware
@@ -66,7 +68,11 @@ def train(job: Job, registry: Registry, progress: Progress) -> Manifest:
     run = _Run(job, dataset, blueprint, hardware)
     for note in (*dataset.notes, run.summary()):
         progress.note(note)
-    with dataset, storage_errors(registry.home), open_workspace(registry.home, run.key()) as space:
+    with (
+        dataset,
+        storage_errors(registry.home),
+        open_workspace(registry.home, run.key(), progress) as space,
+    ):
         finished = run.train_members(space, progress)
         bundle = run.assemble(finished, space, seconds=time.monotonic() - started)
         placements = dict(zip(dataset.file_hashes, dataset.parts, strict=True))
@@ -85,6 +91,9 @@ class _Run:
             for part in get_args(Part)
         }
         self._held_out = np.concatenate([self._parts[part] for part in _HELD_OUT])
+        # Read now: hours later, the drive that holds them may be gone.
+        self._parity_images = self._parts["tuning"][:_PARITY_IMAGES]
+        self._parity_files = [read_file(dataset.samples[i].path) for i in self._parity_images]
 
     def summary(self) -> str:
         recipe, hardware = self._recipe, self._hardware
@@ -92,7 +101,8 @@ class _Run:
             f"{len(found):,} {part}" for part, found in self._parts.items() if len(found)
         )
         return (
-            f"{len(self._dataset.labels)} classes; images: {parts}. Training {recipe.members} x "
+            f"Classes: {some(self._dataset.labels, 12)}. Images: {parts}.\n"
+            f"Training {recipe.members} x "
             f"{recipe.architecture} for {recipe.epochs} epoch(s) at {recipe.size} px, "
             f"on {hardware.device} in {hardware.precision}."
         )
@@ -148,9 +158,8 @@ class _Run:
             architecture=recipe.architecture,
             seed=seed,
         )
-        sample = self._parts["tuning"][:_PARITY_IMAGES]
-        files = [dataset.samples[index].path for index in sample]
-        check_export(member, path, files, predict(network, dataset, sample, recipe, "cpu"))
+        expected = predict(network, dataset, self._parity_images, recipe, "cpu")
+        check_export(member, path, self._parity_files, expected)
         return Finished(member, held_out)
 
     def assemble(self, finished: list[Finished], space: Workspace, seconds: float) -> Bundle:

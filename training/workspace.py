@@ -7,12 +7,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-from filelock import FileLock
+from filelock import FileLock, Timeout
 
 from polyvote.arrays import Probabilities
 from polyvote.atomic import atomic_write
 from polyvote.hashes import hash_bytes, hash_file
 from polyvote.manifest import Member
+from training.progress import Progress
 
 
 @dataclass(frozen=True)
@@ -55,9 +56,17 @@ class Workspace:
 
 
 @contextmanager
-def open_workspace(home: Path, key: str) -> Iterator[Workspace]:
+def open_workspace(home: Path, key: str, progress: Progress) -> Iterator[Workspace]:
     """The folder for runs with this key. It is removed once a run succeeds."""
     folder = home / "runs" / key
-    with FileLock(folder.with_name(f"{key}.lock")):
+    lock = FileLock(folder.with_name(f"{key}.lock"))
+    try:
+        lock.acquire(blocking=False)
+    except Timeout:
+        progress.note("The same training is running in another process; waiting for it to end.")
+        lock.acquire()
+    try:
         yield Workspace(folder)
         shutil.rmtree(folder)
+    finally:
+        lock.release()

@@ -117,10 +117,20 @@ def delete(
     force: Annotated[bool, typer.Option("--force", help="Even if an alias points at it.")] = False,
 ) -> None:
     """Delete a version or a whole ensemble, and the files that nothing else uses."""
+    if not version.partition("@")[2].isdigit() and "@" in version:
+        raise InvalidInputError("delete a version by its number; `unalias` removes an alias")
     registry = home.registry()
     name, number = _name_and_number(registry, version, number)
     registry.delete(name, number, force=force)
     print(f"Deleted {name}@{number}." if number else f"Deleted {name} and all its versions.")
+
+
+@commands.command()
+@with_flags
+def unalias(name: str, alias: str, home: Home) -> None:
+    """Remove an alias other than `live`. Its version stays."""
+    home.registry().remove_alias(name, alias)
+    print(f"Removed the alias {name}@{alias}.")
 
 
 def report_new_version(registry: "Registry", manifest: "Manifest", as_json: bool) -> None:

@@ -58,7 +58,7 @@ def with_flags(command: Callable[..., None]) -> Callable[..., None]:
 def _flag(field: dataclasses.Field[Any]) -> inspect.Parameter:
     # A switch that is off by default needs no --no- form.
     names = [f"--{field.name.replace('_', '-')}"] if field.default is False else []
-    option = typer.Option(*names, envvar=f"POLYVOTE_{field.name.upper()}", **field.metadata)
+    option = typer.Option(*names, **{"envvar": f"POLYVOTE_{field.name.upper()}", **field.metadata})
     return inspect.Parameter(
         field.name,
         inspect.Parameter.KEYWORD_ONLY,

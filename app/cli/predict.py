@@ -110,6 +110,11 @@ def evaluate(
         say(note)
     if result.left_out:
         say(f"Left out {result.left_out:,} image(s) that a member learned from.")
+    if result.unrecorded_members:
+        say(
+            f"{result.unrecorded_members} imported member(s) do not record what they learned from, "
+            "so their training images cannot be left out."
+        )
     for failure in result.failures:
         say(f"Left out {failure.filename}: {failure.error.message}")
     if as_json:
@@ -124,8 +129,9 @@ def _load(version: str, options: EngineOptions, home: Home) -> tuple["Ensemble",
 
     registry = home.registry()
     bundle = registry.resolve(Reference.parse(version)).bundle
+    say(f"Loading {bundle.manifest.reference}; the first time, this includes a trial of engines.")
     ensemble = Ensemble(bundle, options, registry.home)
-    say(f"{bundle.manifest.reference} runs with {ensemble.choice.plan}: {ensemble.choice.reason}")
+    say(f"It runs with {ensemble.choice.plan}: {ensemble.choice.reason}")
     return ensemble, bundle
 
 

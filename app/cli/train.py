@@ -46,7 +46,10 @@ class TrainSettings:
     channels: str | None = setting(None, "The channels to read, from 0: one to three, as in 0,2.")
     stack: Literal["max", "mean"] | None = setting(None, "How to flatten a stack of slices.")
     intensity_range: str | None = setting(
-        None, "LOW,HIGH: the values that become black and white.", show_default="fitted"
+        None,
+        "LOW,HIGH: the values that become black and white.",
+        show_default="fitted",
+        envvar="POLYVOTE_TRAIN_INTENSITY_RANGE",  # `predict` means another thing by this flag
     )
 
 

@@ -1,6 +1,8 @@
 """Gathers images across requests: whenever the engine is free, it takes whatever is waiting."""
 
 import asyncio
+import contextvars
+import logging
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -10,8 +12,11 @@ from typing import NamedTuple
 from polyvote.answers import Outcome
 from polyvote.engines.pool import Prepared
 from polyvote.ensemble import Ensemble
+from polyvote.errors import InferenceError
 from polyvote.replies import Timing
 from polyvote.stopwatch import Stopwatch
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(eq=False)
@@ -46,7 +51,10 @@ class Batcher:
             _Waiting(caller, image, outcome, Stopwatch())
         )
         if not self._running:
-            self._running = asyncio.create_task(self._run_until_idle())
+            # In a context of its own, or its log would carry the first caller's request id.
+            self._running = asyncio.create_task(
+                self._run_until_idle(), context=contextvars.Context()
+            )
         result: Outcome = await outcome
         return result
 
@@ -82,6 +90,8 @@ class Batcher:
         loop = asyncio.get_running_loop()
         outcomes = await loop.run_in_executor(self._thread, self._ensemble.outcomes, images, spent)
         self._on_batch(len(batch), spent.inference)
+        for cause in {str(each) for each in outcomes if isinstance(each, InferenceError)}:
+            logger.error("%s: %s", self._ensemble.manifest.reference, cause)
         for caller in {waiting.caller for waiting in batch}:
             caller.timing.inference += spent.inference
             caller.timing.add_members(spent.members, spent.members.values())

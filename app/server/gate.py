@@ -1,5 +1,6 @@
 """What every request passes before its body is read: credentials, then limits on its size."""
 
+import asyncio
 import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,6 +15,8 @@ from app.settings import MEBIBYTE, Limits
 DOCS_ASSETS = "/docs/assets"
 # These say nothing about any ensemble, and a browser or a probe sends no credentials.
 _OPEN_PATHS = ("/", "/health", "/ready", "/docs", "/openapi.json")
+# A stalled upload would otherwise hold its memory, and its version, until the deadline.
+_STALL_S = 30
 
 
 def is_open(method: str, path: str) -> bool:
@@ -61,12 +64,17 @@ class Gate:
     @contextmanager
     def _metered(self, path: str, receive: Receive) -> Iterator[Receive]:
         """Count the bytes that really arrive: a body need not declare its length."""
-        received = 0
+        received, unfinished = 0, True
         in_memory = path == "/predict"  # a model goes to disk
 
         async def metered_receive() -> Message:
-            nonlocal received
-            message = await receive()
+            nonlocal received, unfinished
+            try:
+                async with asyncio.timeout(_STALL_S if unfinished else None):
+                    message = await receive()
+            except TimeoutError as error:
+                raise RefusalError(408, "stalled", f"no data came for {_STALL_S} s") from error
+            unfinished = message.get("more_body", False)
             size = len(message.get("body", b""))
             received += size
             self._held_bytes += size * in_memory

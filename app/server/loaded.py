@@ -14,9 +14,10 @@ from app.settings import Limits
 from polyvote.answers import Outcome
 from polyvote.ensemble import Ensemble, Question
 from polyvote.errors import ImageError
+from polyvote.machine import usable_cores
 from polyvote.replies import PredictReply
 
-# The weight of the newest batch in the running estimate of the engine's pace.
+# The weight of the newest timing in the running estimates of the pace.
 _SMOOTHING = 0.2
 # Past this many probabilities, making the answers would hold up the event loop.
 _LARGE_REPLY = 2000
@@ -34,7 +35,8 @@ class LoadedVersion:
     ) -> None:
         self.ensemble, self.footprint_bytes = ensemble, footprint_bytes
         self.last_used = time.monotonic()
-        self._ms_per_image, self._decoders, self._limits = ms_per_image, decoders, limits
+        self._decoders, self._limits = decoders, limits
+        self._engine_ms, self._decode_ms = ms_per_image, 0.0  # for one image, lately
         self._queue_depth = monitor.queue_depth.labels(ensemble.manifest.name)
         self._batch_size = monitor.batch_size.labels(ensemble.manifest.name)
         self._batcher = Batcher(ensemble, limits.max_batch, self._record_batch)
@@ -66,10 +68,11 @@ class LoadedVersion:
 
     def free_places(self) -> int:
         """How many images a new request may keep in the queue. Raises if that is none."""
-        in_time = int(1000 * self._limits.max_wait_s / self._ms_per_image)
+        ms_per_image = self._engine_ms + self._decode_ms / usable_cores()
+        in_time = int(1000 * self._limits.max_wait_s / ms_per_image)
         capacity = min(self._limits.max_queue, max(2, in_time))
         if self._admitted >= capacity:
-            wait_s = self._admitted * self._ms_per_image / 1000
+            wait_s = self._admitted * ms_per_image / 1000
             raise overloaded(f"the queue is full, with {self._admitted} images", wait_s / 2)
         # Two batches keep the engine fed. A large request feeds its images through these places.
         return max(1, min(2 * self._batcher.size, capacity // 4, capacity - self._admitted))
@@ -78,12 +81,16 @@ class LoadedVersion:
         caller, loop, ensemble = Caller(), asyncio.get_running_loop(), self.ensemble
         outcomes: dict[int, Outcome] = {}
         pending = enumerate(uploads)
+        # The decoders serve in order of arrival, so one request must not stand in line many times.
+        decoding = asyncio.Semaphore(usable_cores() + 1)
 
         async def feed_one_place() -> None:
             for index, upload in pending:
-                image, spent_ms = await loop.run_in_executor(
-                    self._decoders, ensemble.decode, upload.data, question
-                )
+                async with decoding:
+                    image, spent_ms = await loop.run_in_executor(
+                        self._decoders, ensemble.decode, upload.data, question
+                    )
+                self._decode_ms += _SMOOTHING * (spent_ms - self._decode_ms)
                 caller.timing.decode += spent_ms
                 if isinstance(image, ImageError):
                     outcomes[index] = image
@@ -116,4 +123,4 @@ class LoadedVersion:
 
     def _record_batch(self, images: int, spent_ms: float) -> None:
         self._batch_size.observe(images)
-        self._ms_per_image += _SMOOTHING * (max(spent_ms / images, 1e-3) - self._ms_per_image)
+        self._engine_ms += _SMOOTHING * (max(spent_ms / images, 1e-3) - self._engine_ms)

@@ -22,7 +22,7 @@ class Monitor:
         )
         self.queue_depth = Gauge(
             "polyvote_queue_depth",
-            "Images admitted and unanswered.",
+            "Images being decoded, waiting for a batch, or in one.",
             ["ensemble"],
             registry=registry,
         )

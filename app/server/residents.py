@@ -1,6 +1,7 @@
 """The versions that are in memory, within a budget."""
 
 import asyncio
+import copy
 import logging
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -33,7 +34,7 @@ class MemoryBudgetError(ConflictError):
 
 
 class Residents:
-    """Keyed by the registry's version ids. Callers make one `load` at a time."""
+    """Keyed by the registry's version ids."""
 
     def __init__(
         self, home: Path, options: EngineOptions, limits: Limits, monitor: Monitor
@@ -44,6 +45,7 @@ class Residents:
         self._decoders = ThreadPoolExecutor(usable_cores(), "decode")
         self.loaded: dict[int, LoadedVersion] = {}
         self._draining: dict[asyncio.Task[None], LoadedVersion] = {}
+        self._one_load_at_a_time = asyncio.Lock()
         self._loading: int | None = None
         self._failures: dict[int, tuple[PolyvoteError, float]] = {}
 
@@ -59,16 +61,23 @@ class Residents:
             return LoadState(state="failed", error=Problem.of(failure[0]))
         return LoadState()
 
-    def recent_failure(self, version_id: int) -> PolyvoteError | None:
-        error, when = self._failures.get(version_id, (None, 0.0))
-        # Too little memory costs nothing to find out again, and may have passed.
-        lasting = not isinstance(error, MemoryBudgetError)
-        return error if lasting and time.monotonic() - when < RETRY_AFTER_FAILURE_S else None
+    async def load(self, stored: StoredVersion, replaces: int | None, *, insist: bool) -> None:
+        """Load and warm. The version that it `replaces` stays, in case this one fails.
 
-    async def load(self, stored: StoredVersion, replaces: int | None) -> None:
-        """Load and warm. The version that it `replaces` stays, in case this one fails."""
+        Unless told to `insist`, it answers with a recent failure instead of trying again.
+        """
         if stored.id in self.loaded:
             return
+        error, when = self._failures.get(stored.id, (None, 0.0))
+        # Too little memory costs nothing to find out again, and may have passed.
+        lasts = time.monotonic() - when < RETRY_AFTER_FAILURE_S
+        if error and lasts and not (insist or isinstance(error, MemoryBudgetError)):
+            raise copy.copy(error)
+        async with self._one_load_at_a_time:
+            if stored.id not in self.loaded:
+                await self._load(stored, replaces)
+
+    async def _load(self, stored: StoredVersion, replaces: int | None) -> None:
         name = stored.bundle.manifest.reference
         self._loading = stored.id
         try:
@@ -78,7 +87,7 @@ class Residents:
         except PolyvoteError as error:
             if stored.id not in self._failures:
                 logger.error("%s failed to load: %s", name, error)
-            self._failures[stored.id] = type(error)(str(error)), time.monotonic()
+            self._failures[stored.id] = copy.copy(error), time.monotonic()
             raise
         finally:
             self._loading = None

@@ -5,11 +5,12 @@ import contextlib
 import logging
 from collections.abc import AsyncIterator
 
+from app.server.errors import RefusalError
 from app.server.loaded import LoadedVersion
 from app.server.residents import Residents
-from polyvote.errors import InvalidInputError, NotFoundError, PolyvoteError
+from polyvote.errors import InvalidInputError, NotFoundError
 from polyvote.names import Reference
-from registry import HOW_TO_TRAIN, Registry
+from registry import HOW_TO_TRAIN, Registry, StoredVersion
 
 logger = logging.getLogger(__name__)
 
@@ -17,11 +18,14 @@ _POLL_S = 0.25
 
 
 class Routing:
-    def __init__(self, registry: Registry, residents: Residents, default: Reference | None) -> None:
+    def __init__(
+        self, registry: Registry, residents: Residents, default: Reference | None, max_waiting: int
+    ) -> None:
         self._registry, self._residents, self._default = registry, residents, default
         self._routes: dict[Reference, int] = {}
-        self._opening: dict[Reference, asyncio.Task[None]] = {}
-        self._changing = asyncio.Lock()
+        self._following: dict[Reference, asyncio.Task[None]] = {}
+        self._switching = asyncio.Lock()  # never held during a load
+        self._max_waiting, self._waiting = max_waiting, 0
         self.names: list[str] = []
 
     async def pick(self, asked: str | None) -> Reference:
@@ -42,35 +46,36 @@ class Routing:
     async def using(self, reference: Reference) -> AsyncIterator[LoadedVersion]:
         """The version that the reference stands for, loaded if need be."""
         while not (version := self._routed(reference)):
-            if reference not in self._opening:
-                self._opening[reference] = task = asyncio.create_task(self._open(reference))
-                task.add_done_callback(lambda _: self._opening.pop(reference))
-            # Shielded, so that a load outlives the deadline of the request that began it.
-            await asyncio.shield(self._opening[reference])
+            if self._waiting >= self._max_waiting:
+                raise RefusalError(503, "not_ready", "too many requests wait for a load", 5)
+            self._waiting += 1
+            try:
+                # Shielded, so that a load outlives the deadline of the request that began it.
+                await asyncio.shield(self._follow(reference))
+            finally:
+                self._waiting -= 1
         with version.in_use():
             yield version
 
-    async def load(self, reference: Reference) -> None:
-        async with self._changing:
-            self._point(reference, await self._load(reference, reference))
+    async def load(self, reference: Reference, *, insist: bool = True) -> None:
+        """Load what the registry says that the reference stands for, and route to it."""
+        stored = await self._resolve(reference)
+        await self._residents.load(stored, self._routes.get(reference), insist=insist)
+        async with self._switching:
+            if (await self._resolve(reference)).id == stored.id:  # it may have moved meanwhile
+                self._point(reference, stored.id)
 
     async def move_alias(self, alias: Reference, number: int | None) -> None:
         """Load, warm, switch, drain. With no number, go back to the version before."""
-        name, target = alias.name, str(alias.target)
-        async with self._changing:
-            rollback = number is None
-            if number is None:
-                number = await asyncio.to_thread(self._registry.rollback_target, name, target)
-            version_id = await self._load(Reference(name, number), alias)
-            await asyncio.to_thread(
-                self._registry.move_alias, name, target, number, rollback=rollback
-            )
-            self._point(alias, version_id)
-
-    async def unload(self, version_ids: set[int]) -> None:
-        async with self._changing:
-            for version_id in version_ids:
-                self._residents.unload(version_id)
+        name, target, rollback = alias.name, str(alias.target), number is None
+        if number is None:
+            number = await asyncio.to_thread(self._registry.rollback_target, name, target)
+        stored = await self._resolve(Reference(name, number))
+        await self._residents.load(stored, self._routes.get(alias), insist=True)
+        async with self._switching:
+            move = self._registry.move_alias
+            await asyncio.to_thread(move, name, target, number, rollback=rollback)
+            self._point(alias, stored.id)
 
     async def follow_registry(self) -> None:
         """Keep up with what other processes do to the registry, until cancelled."""
@@ -82,38 +87,38 @@ class Routing:
                 logger.exception("cannot follow the registry")
 
     async def refresh(self) -> None:
-        known = set(self._residents.loaded)  # before the reading, which may be older than a load
-        current = await asyncio.to_thread(self._registry.version_ids)
-        self.names = sorted({reference.name for reference in current})
-        for deleted in known - set(current.values()):
-            self._residents.unload(deleted)
-        for reference, version_id in list(self._routes.items()):
-            if current.get(reference) != version_id or not self._routed(reference):
-                await self._follow(reference, current.get(reference))
+        async with self._switching:
+            loaded = set(
+                self._residents.loaded
+            )  # first: a later load may be newer than the reading
+            current = await asyncio.to_thread(self._registry.version_ids)
+            self.names = sorted({reference.name for reference in current})
+            for reference, version_id in list(self._routes.items()):
+                if reference not in current or not self._routed(reference):
+                    del self._routes[reference]  # the next request looks it up afresh
+                elif current[reference] != version_id:
+                    self._follow(reference)
+            # A deleted version still serves its aliases until their new versions are ready.
+            for deleted in loaded - {*current.values(), *self._routes.values()}:
+                self._residents.unload(deleted)
 
-    async def _follow(self, reference: Reference, wanted: int | None) -> None:
-        if wanted is None or not self._routed(reference):
-            self._routes.pop(reference, None)  # the next request looks it up afresh
-        elif not self._residents.recent_failure(wanted):
-            # A failure is logged and shown in the version's state, and the old one goes on.
-            with contextlib.suppress(PolyvoteError):
-                await self.load(reference)
+    def _follow(self, reference: Reference) -> asyncio.Task[None]:
+        """One load in the background for each reference, however many wait for it."""
 
-    async def _open(self, reference: Reference) -> None:
-        # A wrong name, or another name for a loaded version, need not wait for others' loads.
-        stored = await asyncio.to_thread(self._registry.resolve, reference)
-        if stored.id in self._residents.loaded:
-            if not self._routed(reference):
-                self._routes[reference] = stored.id
-        elif failure := self._residents.recent_failure(stored.id):
-            raise type(failure)(str(failure))
-        else:
-            await self.load(reference)
+        async def follow() -> None:
+            try:
+                await self.load(reference, insist=False)
+            finally:
+                del self._following[reference]
 
-    async def _load(self, version: Reference, route: Reference) -> int:
-        stored = await asyncio.to_thread(self._registry.resolve, version)
-        await self._residents.load(stored, replaces=self._routes.get(route))
-        return stored.id
+        if reference not in self._following:
+            self._following[reference] = task = asyncio.create_task(follow())
+            # Nobody need wait for it: a failed load is logged, and shown in the version's state.
+            task.add_done_callback(lambda done: done.cancelled() or done.exception())
+        return self._following[reference]
+
+    async def _resolve(self, reference: Reference) -> StoredVersion:
+        return await asyncio.to_thread(self._registry.resolve, reference)
 
     def _routed(self, reference: Reference) -> LoadedVersion | None:
         return self._residents.loaded.get(self._routes.get(reference, -1))

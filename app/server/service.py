@@ -27,7 +27,7 @@ class Service:
         self.registry, self.limits, self._default = registry, limits, default
         self.monitor = Monitor()
         self.residents = Residents(registry.home, options, limits, self.monitor)
-        self.routing = Routing(registry, self.residents, default)
+        self.routing = Routing(registry, self.residents, default, limits.max_queue)
         self.checking_model = asyncio.Lock()
         self.ready = False
 

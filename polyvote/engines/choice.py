@@ -1,6 +1,7 @@
 """Chooses how a version runs on this machine, and remembers the choice."""
 
 import contextlib
+import dataclasses
 import functools
 import os
 from importlib import metadata
@@ -13,6 +14,7 @@ from polyvote.engines import Plan
 from polyvote.engines.trial import Choice, run_trial
 from polyvote.errors import EngineError
 from polyvote.hashes import hash_bytes
+from polyvote.home import make_home
 from polyvote.isolation import CrashError, run_isolated
 from polyvote.machine import processor, usable_cores
 from polyvote.manifest import Bundle
@@ -25,32 +27,44 @@ _TRIAL_TIMEOUT_S = 120
 _TRIAL_TIMEOUT_PER_MEMBER_S = 30
 
 
-def choose_plan(bundle: Bundle, options: EngineOptions, home: Path) -> Choice:
-    cores, members = options.cores or usable_cores(), len(bundle.manifest.members)
-    reference = Plan.reference(cores=cores, members=members)
-    wishes, offers = ((o.engine, o.device, o.precision) for o in (options, REFERENCE_OPTIONS))
-    if wishes == offers:
-        return Choice(plan=reference, reason="it was asked for")
+def choose_plan(
+    bundle: Bundle, options: EngineOptions, home: Path, *, afresh: bool = False
+) -> Choice:
+    cores = options.cores or usable_cores()
+    if dataclasses.replace(options, cores=None) == REFERENCE_OPTIONS:
+        plan = Plan.reference(cores=cores, members=len(bundle.manifest.members))
+        return Choice(plan=plan, reason="it was asked for")
 
     memory = home / "cache" / "plans" / f"{_trial_key(bundle, options, cores)}.json"
-    with contextlib.suppress(OSError, ValidationError):
-        return Choice.model_validate_json(memory.read_bytes())
+    if not afresh:
+        with contextlib.suppress(OSError, ValidationError):
+            return Choice.model_validate_json(memory.read_bytes())
+    choice = _isolated_trial(bundle, options, cores)
+    # A read-only home costs only another trial.
+    with contextlib.suppress(OSError):
+        if choice.settled:
+            make_home(home)
+            with atomic_write(memory) as file:
+                file.write(choice.model_dump_json().encode())
+    return choice
+
+
+def _isolated_trial(bundle: Bundle, options: EngineOptions, cores: int) -> Choice:
+    """Apart, so that a crashing engine spares the server and the losers take no memory here."""
+    timeout_s = _TRIAL_TIMEOUT_S + len(bundle.manifest.members) * _TRIAL_TIMEOUT_PER_MEMBER_S
     try:
-        # Apart, so that a crashing engine spares the server and the losers take no memory here.
-        choice = run_isolated(
-            functools.partial(run_trial, bundle, options, cores),
-            timeout_s=_TRIAL_TIMEOUT_S + members * _TRIAL_TIMEOUT_PER_MEMBER_S,
+        return run_isolated(
+            functools.partial(run_trial, bundle, options, cores), timeout_s=timeout_s
         )
     except CrashError as error:
         reason = f"the trial of the engines failed: {error}"
-        if all(wish in ("auto", offer) for wish, offer in zip(wishes, offers, strict=True)):
-            return Choice(plan=reference, reason=reason, settled=False)
-        raise EngineError(reason) from error
-    if choice.settled:
-        # A read-only home costs only another trial.
-        with contextlib.suppress(OSError), atomic_write(memory) as file:
-            file.write(choice.model_dump_json().encode())
-    return choice
+        wishes, offers = ((o.engine, o.device, o.precision) for o in (options, REFERENCE_OPTIONS))
+        allowed = all(wish in ("auto", offer) for wish, offer in zip(wishes, offers, strict=True))
+        if wishes == offers or not allowed:
+            raise EngineError(reason) from error
+    # The reference may be what crashed, so it too must get through a trial.
+    plan = _isolated_trial(bundle, REFERENCE_OPTIONS, cores).plan
+    return Choice(plan=plan, reason=reason, settled=False)
 
 
 def _trial_key(bundle: Bundle, options: EngineOptions, cores: int) -> str:

@@ -9,7 +9,7 @@ import numpy as np
 
 from polyvote.arrays import Floats, Pixels, Probabilities, softmax
 from polyvote.engines import ENGINES, Plan, Runner, Slot
-from polyvote.errors import EngineError, ModelError
+from polyvote.errors import EngineError, InferenceError
 from polyvote.machine import return_freed_memory
 from polyvote.manifest import Bundle, Member
 from polyvote.stopwatch import Stopwatch
@@ -102,7 +102,7 @@ def _call(loaded: _Loaded, batch: Floats) -> tuple[Probabilities, float]:
     try:
         raw = loaded.run(batch).reshape(len(batch), len(loaded.columns))
     except Exception as error:
-        raise ModelError(f"member {loaded.member.name} failed to run: {error}") from error
+        raise InferenceError(f"member {loaded.member.name} failed to run: {error}") from error
     spent_ms = stopwatch.ms
     ordered = raw[:, loaded.columns].astype(np.float64)
     if loaded.member.output == "logits":

@@ -9,7 +9,7 @@ import numpy as np
 from polyvote.arrays import Pixels, Probabilities
 from polyvote.engines import ENGINES, Plan
 from polyvote.engines.pool import MemberPool
-from polyvote.errors import EngineError, ModelError
+from polyvote.errors import EngineError
 from polyvote.manifest import Bundle, Manifest
 from polyvote.options import EngineOptions
 from polyvote.probes import load_probes
@@ -29,6 +29,8 @@ _TIMED_ROUNDS = 4
 class Choice(Record):
     plan: Plan
     reason: str
+    rates: dict[str, float] | None = None
+    """Member runs a second, for each plan that was timed."""
     settled: bool = True
     """False where a plan failed to run, which may not happen next time."""
 
@@ -49,13 +51,15 @@ def run_trial(bundle: Bundle, options: EngineOptions, cores: int) -> Choice:
         try:
             if not plan.is_reference:
                 check_parity(expected(), answers(bundle, plan, probes))
-        except (EngineError, ModelError) as error:
+        except EngineError as error:
             notes.append(f"{plan} was rejected: {error}")
             continue
-        timings = ", ".join(f"{other}: {rate:.0f}" for other, rate in rates.items())
-        reason = f"no other plan that matches float32 is clearly faster (runs a second: {timings})"
+        reason = f"of {len(rates)} plan(s) timed, none that matches float32 is clearly faster"
         return Choice(
-            plan=plan, reason="; ".join([reason, *notes]), settled=len(rates) == len(plans)
+            plan=plan,
+            reason="; ".join([reason, *notes]),
+            rates={str(other): round(rate, 1) for other, rate in rates.items()},
+            settled=len(rates) == len(plans),
         )
     raise EngineError(
         f"nothing can run with device {options.device}, engine {options.engine} and "
@@ -100,7 +104,7 @@ def _time_plans(
                 batch = [pool.prepare(probe) for probe in probes[:2]]
                 best_ms = min(_time_ms(pool, batch) for _ in range(_TIMED_ROUNDS))
             rates[plan] = 1000 * len(batch) * len(sample.members) / best_ms
-        except (EngineError, ModelError) as error:
+        except EngineError as error:
             notes.append(str(error)[:300])
     return rates
 

@@ -3,13 +3,14 @@
 from polyvote.images.formats import IMAGE_SUFFIXES
 from polyvote.images.intensity import Intensities, fit_reading
 from polyvote.images.read import measure_intensity, read_image
-from polyvote.images.reading import IntensityRange, Reading
+from polyvote.images.reading import IntensityRange, Reading, check_range
 
 __all__ = [
     "IMAGE_SUFFIXES",
     "Intensities",
     "IntensityRange",
     "Reading",
+    "check_range",
     "fit_reading",
     "measure_intensity",
     "read_image",

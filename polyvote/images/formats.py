@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import cast
 
 from polyvote.errors import ImageError
+from polyvote.images.allowance import DECODING
 from polyvote.images.quiet import quietly
 from polyvote.images.reading import Reading
 from polyvote.images.source import Source
@@ -65,7 +66,8 @@ def open_file(data: bytes, reading: Reading, max_pixels: int) -> Iterator[Source
             source = decoder(data, reading)
             source.header.check_size(max_pixels)
             source.header.check_reading(reading)
-            yield source
+            with DECODING.holding(source.header.decoded_bytes):
+                yield source
     except ImageError:
         raise
     except MemoryError as error:

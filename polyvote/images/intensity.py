@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from polyvote.images.reading import Reading
+from polyvote.images.reading import Reading, SampleKind
 
 # The share of a file's pixels, and of a data set's files, that may be clipped at either end.
 _OUTLIERS = 0.01
@@ -17,9 +17,10 @@ class Intensities(NamedTuple):
 
     low: float
     high: float
+    kind: SampleKind = "integer"
 
 
-def find_intensities(values: NDArray[Any]) -> Intensities:
+def find_intensities(values: NDArray[Any], kind: SampleKind) -> Intensities:
     """Measure finite values [height, width, channels].
 
     A percentile alone would clip sparse signal, such as a few cells on a dark field. So a value
@@ -29,7 +30,8 @@ def find_intensities(values: NDArray[Any]) -> Intensities:
     high = np.quantile(values, 1 - _OUTLIERS, axis=(0, 1), method="lower").max()
     darkest_patch = _over_patches(np.maximum, values).min(initial=low)
     brightest_patch = _over_patches(np.minimum, values).max(initial=high)
-    return Intensities(*sorted((float(darkest_patch), float(brightest_patch))))
+    darkest, brightest = sorted((float(darkest_patch), float(brightest_patch)))
+    return Intensities(darkest, brightest, kind)
 
 
 def fit_reading(reading: Reading, measured: Iterable[Intensities | None]) -> Reading:
@@ -41,10 +43,12 @@ def fit_reading(reading: Reading, measured: Iterable[Intensities | None]) -> Rea
     low = float(np.quantile([file.low for file in deep], _OUTLIERS, method="lower"))
     high = float(np.quantile([file.high for file in deep], 1 - _OUTLIERS, method="higher"))
     fitted = (low, high if high > low else low + max(abs(low), 1))
+    kinds = {file.kind for file in deep}
     return reading.model_copy(
         update={
             "intensity_range": reading.intensity_range or fitted,
             "accepts_8bit": len(deep) < len(files),
+            "sample_kind": kinds.pop() if len(kinds) == 1 else None,
         }
     )
 

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from polyvote.errors import ImageError
-from polyvote.images.reading import IntensityRange, Reading
+from polyvote.images.reading import IntensityRange, Reading, SampleKind
 
 _CAMERA_DEPTHS = (8, 10, 12, 14, 16, 20, 24, 32, 64)
 # Scaling works in float64, so it takes a band of rows at a time to stay small and in the cache.
@@ -56,6 +56,10 @@ class Raster:
         opacity = samples[..., [alpha]].max(axis=0) / np.float32(peak(samples.dtype, bits))
         opacity = opacity.clip(0, 1).astype(np.float32, copy=False)
         return cls(samples, colours, full_scale, opacity, premultiplied)
+
+    @property
+    def kind(self) -> SampleKind:
+        return "float" if self.samples.dtype.kind == "f" else "integer"
 
     def inverted(self, bits: int) -> "Raster":
         """The positive of a negative. The pivot is fixed by the type, so files stay comparable."""

@@ -1,16 +1,14 @@
 """The one way from bytes to pixels: recognise, check the header, decode, and show."""
 
-import math
-
 import numpy as np
 from PIL import Image
 
 from polyvote.arrays import Pixels
-from polyvote.errors import ImageError, InvalidInputError
+from polyvote.errors import ImageError
 from polyvote.images.formats import open_file
 from polyvote.images.intensity import Intensities, find_intensities
 from polyvote.images.raster import Raster
-from polyvote.images.reading import IntensityRange, Reading
+from polyvote.images.reading import IntensityRange, Reading, check_range
 from polyvote.images.source import Size
 from polyvote.limits import MAX_PIXELS
 
@@ -39,7 +37,8 @@ def measure_intensity(data: bytes, reading: Reading) -> Intensities | None:
     with open_file(data, reading, MAX_PIXELS) as source:
         if source.header.is_8bit:
             return None
-        return find_intensities(Raster.of(source.decode()).project(reading))
+        raster = Raster.of(source.decode())
+        return find_intensities(raster.project(reading), raster.kind)
 
 
 def read_picture(
@@ -50,8 +49,7 @@ def read_picture(
     least_size: Size | None = None,
 ) -> Image.Image:
     """Decode to an upright L or RGB image. A JPEG may come out reduced, down to `least_size`."""
-    if stated_range and not -math.inf < stated_range[0] < stated_range[1] < math.inf:
-        raise InvalidInputError("an intensity range is two finite numbers LOW,HIGH with LOW < HIGH")
+    check_range(stated_range)
     with open_file(data, reading, max_pixels) as source:
         is_8bit = source.header.is_8bit
         window = _window_of_copy(reading, stated_range) if is_8bit else reading.intensity_range
@@ -60,7 +58,11 @@ def read_picture(
         decoded = source.decode()
         if isinstance(decoded, Image.Image) and not (window or reading.channels):
             return _on_white(decoded)
-        return Raster.of(decoded).show(reading, window)
+        raster = Raster.of(decoded)
+        picture = raster.show(reading, window)
+        if not is_8bit and reading.sample_kind not in (None, raster.kind):
+            _check_units(picture, reading)
+        return picture
 
 
 def to_pixels(picture: Image.Image) -> Pixels:
@@ -81,6 +83,17 @@ def _window_of_copy(reading: Reading, stated_range: IntensityRange | None) -> In
         return None
     low, high = np.subtract(reading.intensity_range, stated_range[0]) * 255 / np.ptp(stated_range)
     return low, high
+
+
+def _check_units(picture: Image.Image, reading: Reading) -> None:
+    """Samples of another type than in training that show only as black and white were rescaled."""
+    levels = np.asarray(picture)
+    if ((levels > 1) & (levels < 255)).mean() < 0.01:
+        raise ImageError(
+            "intensity_mismatch",
+            f"the ensemble learned from {reading.sample_kind} samples in the range "
+            f"{reading.intensity_range}, and this file is in other units; send the original",
+        )
 
 
 def _on_white(image: Image.Image) -> Image.Image:

@@ -1,12 +1,15 @@
 """The settings that say how stored samples become 8-bit RGB."""
 
+import math
 from typing import Annotated, Literal
 
 from pydantic import Field, NonNegativeInt, field_validator
 
+from polyvote.errors import InvalidInputError
 from polyvote.record import Record
 
 IntensityRange = tuple[float, float]
+SampleKind = Literal["integer", "float"]
 
 
 class Reading(Record):
@@ -16,16 +19,22 @@ class Reading(Record):
     accepts_8bit: False where an 8-bit file is meaningless unless its range is stated.
     channels: the zero-based channels to show as grey (one) or as red, green and blue.
     stack: how the slices of a stack are projected onto one picture.
+    sample_kind: what the range was fitted on, unless that was a mixture.
     """
 
     intensity_range: IntensityRange | None = None
     accepts_8bit: bool = True
     channels: Annotated[tuple[NonNegativeInt, ...], Field(min_length=1, max_length=3)] | None = None
     stack: Literal["max", "mean"] | None = None
+    sample_kind: SampleKind | None = None
 
     @field_validator("intensity_range")
     @classmethod
     def _rises(cls, value: IntensityRange | None) -> IntensityRange | None:
-        if value and value[0] >= value[1]:
-            raise ValueError("LOW must be less than HIGH")
+        check_range(value, ValueError)
         return value
+
+
+def check_range(value: IntensityRange | None, error: type[Exception] = InvalidInputError) -> None:
+    if value and not -math.inf < value[0] < value[1] < math.inf:
+        raise error("an intensity range is two finite numbers LOW,HIGH with LOW < HIGH")

@@ -29,6 +29,10 @@ class Header:
     sample_bytes: int = 1
     is_8bit: bool = True
 
+    @property
+    def decoded_bytes(self) -> int:
+        return self.width * self.height * self.slices * self.channels * self.sample_bytes
+
     def check_size(self, max_pixels: int) -> None:
         size = f"{self.width} x {self.height} pixels"
         if min(self.width, self.height, self.channels, self.slices) < 1:
@@ -37,8 +41,7 @@ class Header:
             raise ImageError("too_large", f"{size} is over the limit of {max_pixels:,} pixels")
         if max(self.width, self.height) > MAX_SIDE:
             raise ImageError("too_large", f"{size} is over the limit of {MAX_SIDE:,} a side")
-        planes = self.slices * self.channels
-        needed = self.width * self.height * planes * self.sample_bytes
+        planes, needed = self.slices * self.channels, self.decoded_bytes
         if needed > (max_bytes := max_pixels * MAX_BYTES_PER_PIXEL):
             raise ImageError(
                 "too_large",

@@ -1,13 +1,16 @@
 import functools
 import math
 import os
+import sys
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import onnxruntime
 import pytest
 
-from polyvote import machine
+from polyvote import Ensemble, machine
 from polyvote.engines import ENGINES, Plan, Slot
 from polyvote.engines.choice import choose_plan
 from polyvote.engines.trial import check_parity, run_trial
@@ -124,3 +127,34 @@ def test_container_quotas_are_read(tmp_path, files, cores, memory):
 def test_isolation_outlives_a_crash_a_hang_and_greed(call, timeout_s, complaint):
     with pytest.raises(CrashError, match=complaint):
         run_isolated(call, timeout_s=timeout_s, max_memory_bytes=1 << 30)
+
+
+@needs_no_gpu
+@pytest.mark.filterwarnings("ignore:Specified provider")
+def test_a_remembered_plan_that_no_longer_works_is_chosen_afresh(tmp_path, home):
+    bundle = colour_bundle(tmp_path)
+    choice = choose_plan(bundle, EngineOptions(), home)
+    [memory] = (home / "cache" / "plans").iterdir()
+    gone = Plan.side_by_side("onnxruntime", "cuda", "fp32", cores=1, members=2)
+    memory.write_text(choice.model_copy(update={"plan": gone}).model_dump_json())
+    with Ensemble(bundle, EngineOptions(), home) as ensemble:
+        assert ensemble.runtime.device == "cpu"
+
+
+def first_runs_at_once(path):
+    sys.setswitchinterval(1e-6)
+    plan = Plan.side_by_side("openvino", "cpu", "fp32", cores=8, members=8)
+    slot, together = Slot(path, SIDE, SIDE, max_images=1, streams=1), threading.Barrier(8)
+
+    def load_and_run(_):
+        run = ENGINES["openvino", "cpu"].load(slot, plan)
+        together.wait()
+        return run(np.ones((1, 3, SIDE, SIDE), np.float32)).tolist()
+
+    with ThreadPoolExecutor(8) as pool:
+        return list(pool.map(load_and_run, range(8)))
+
+
+def test_openvino_does_not_deadlock_when_threads_make_its_first_runs_together(tmp_path):
+    call = functools.partial(first_runs_at_once, colour_model(tmp_path / "a.onnx"))
+    assert run_isolated(call, timeout_s=20) == [[[1, 1, 1]]] * 8

@@ -115,7 +115,7 @@ def test_an_output_that_is_not_finite_is_an_error_for_that_image_only(tmp_path):
     path = colour_model(tmp_path / "root.onnx", then=["Sqrt"])
     with polyvote.Ensemble(bundle_of("root", [path]), REFERENCE_OPTIONS) as ensemble:
         dark, bright = ensemble.predict([picture((0, 0, 0)), picture((255, 200, 200))])
-    assert (dark.error.code, bright.label) == ("invalid_model", "red")
+    assert (dark.error.code, bright.label) == ("inference_failed", "red")
 
 
 def test_an_image_that_makes_a_member_fail_takes_no_other_with_it(tmp_path):
@@ -128,7 +128,7 @@ def test_an_image_that_makes_a_member_fail_takes_no_other_with_it(tmp_path):
     path = save_graph(tmp_path / "table.onnx", nodes, {"table": np.float32([0, 5])})
     with polyvote.Ensemble(bundle_of("table", [path]), REFERENCE_OPTIONS) as ensemble:
         white, reddish = ensemble.predict([picture((255, 255, 255)), picture((200, 120, 120))])
-    assert (white.error.code, reddish.label) == ("invalid_model", "red")
+    assert (white.error.code, reddish.label) == ("inference_failed", "red")
 
 
 def test_a_damaged_member_is_named(exported):

@@ -83,3 +83,13 @@ def test_a_full_disk_leaves_the_old_state_or_the_new(tmp_path, operation):
         assert not partial_files(registry.home)
         outcomes.add(len(kept))
     assert len(outcomes) == 2, "the limits must span both failure and success"
+
+
+def test_files_that_a_restored_database_does_not_know_are_kept(registry, home, tmp_path):
+    registry.add_version(colour_bundle(tmp_path, "old", [1]))
+    backup = (home / "registry.db").read_bytes()
+    newer = colour_bundle(tmp_path, "new", [2])
+    registry.add_version(newer)
+    (home / "registry.db").write_bytes(backup)
+    registry.delete("old", force=True)
+    assert stored_files(home) == list(newer.files)

@@ -18,7 +18,7 @@ def bearer(secret):
 def test_every_route_that_changes_something_needs_the_admin_token(server):
     paths = server.http.get("/openapi.json").json()["paths"]
     changes = [(m, p) for p, ways in paths.items() for m in ways if m != "get" and p != "/predict"]
-    assert len(changes) == 9
+    assert len(changes) == 10
     for method, path in changes:
         for headers in ({}, bearer("wrong"), {"Authorization": "Basic secret"}):
             reply = server.http.request(method, re.sub("{.*?}", "1", path), headers=headers)

@@ -3,7 +3,7 @@ import subprocess
 import pytest
 
 from polyvote.names import Reference
-from tests.support.models import RED, colour_bundle, colour_model, expected, picture
+from tests.support.models import RED, bundle_of, colour_bundle, colour_model, expected, picture
 from tests.support.scenarios import swap_under_load
 from tests.support.server import POLYVOTE, serving, wait_for
 
@@ -170,3 +170,36 @@ def test_a_server_that_cannot_do_what_was_asked_does_not_start(flags, complaint,
     ended = subprocess.run(command, capture_output=True, text=True, timeout=60)
     assert ended.returncode == 1
     assert complaint in ended.stderr
+
+
+def test_a_parameter_that_would_be_ignored_is_refused(server, name, tmp_path):
+    refused = server.admin("DELETE", f"/ensembles/{name}", params={"version": 2, "force": True})
+    assert (refused.status_code, len(server.states(name))) == (422, 2)
+    mistyped = upload(server, colour_model(tmp_path / "a.onnx"), labels="a,b,c", stdev="1,1,1")
+    assert "stdev" in mistyped.json()["error"]["message"]
+
+
+def test_an_alias_can_be_removed_but_not_live(server, name):
+    server.admin("PUT", f"/ensembles/{name}/aliases/stagign", json={"version": 2})
+    assert served_version(server, f"{name}@stagign") == 2
+    assert server.admin("DELETE", f"/ensembles/{name}/aliases/stagign").status_code == 204
+    assert served_version(server, f"{name}@stagign") is None
+    assert server.admin("DELETE", f"/ensembles/{name}/aliases/live").status_code == 409
+
+
+def test_a_deleted_version_serves_until_its_successor_can(server, name):
+    assert served_version(server, name) == 1
+    damage(server.registry, name, 2)
+    server.registry.move_alias(name, "live", 2)
+    server.registry.delete(name, 1)
+    wait_for(lambda: server.states(name) == ["failed"])
+    assert served_version(server, name) == 1
+
+
+def test_a_members_failure_is_not_blamed_on_the_caller(server, tmp_path):
+    server.registry.add_version(
+        bundle_of("root", [colour_model(tmp_path / "a.onnx", then=["Sqrt"])])
+    )
+    reply = server.predict(picture((0, 0, 0)), ensemble="root")
+    assert (reply.status_code, reply.json()["error"]["code"]) == (503, "inference_failed")
+    assert any("not finite" in entry["message"] for entry in server.log())

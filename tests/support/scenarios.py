@@ -18,6 +18,7 @@ from registry import Registry
 from tests.support.models import expected, picture
 
 BAD_FILES = (b"", b"<html>sign in</html>", picture((1, 2, 3), (200, 200), "JPEG")[:700])
+_PART = b'--cut\r\nContent-Disposition: form-data; name="files"; filename="a.png"\r\n\r\n%s\r\n'
 
 
 @dataclass
@@ -38,14 +39,11 @@ class Traffic:
 
     async def ask(self, session, bad_files=0, patience_s=None):
         colour, data = self.draw.choice(self._pictures)
-        form = aiohttp.FormData()
-        for file in (*self.draw.sample(BAD_FILES, bad_files), data):
-            form.add_field("files", file, filename="a.png")
+        # Joined by hand, which is cheaper than a library's form: the sender shares the cores.
+        parts = (_PART % file for file in (*self.draw.sample(BAD_FILES, bad_files), data))
+        request = session.post(f"{self.url}/predict", data=b"".join((*parts, b"--cut--\r\n")))
         try:
-            async with (
-                asyncio.timeout(patience_s),
-                session.post(f"{self.url}/predict", data=form) as reply,
-            ):
+            async with asyncio.timeout(patience_s), request as reply:
                 body = await reply.read()
         except TimeoutError:
             self.statuses["left"] += 1
@@ -83,7 +81,8 @@ class Traffic:
 
 
 def _session():
-    return aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0))
+    headers = {"Content-Type": "multipart/form-data; boundary=cut"}
+    return aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0), headers=headers)
 
 
 def swap_under_load(server, name, gains, swaps):

@@ -10,11 +10,14 @@ import torch
 from PIL import Image
 from safetensors.torch import save_file
 
+from polyvote import Ensemble, read_image
 from polyvote.names import Reference
 from tests.support.models import picture
 from tests.support.server import POLYVOTE, REFERENCE, serving, wait_for
 from tests.training.conftest import TINY, write_tinted
 from training import pipeline
+
+AS_IMAGEJ = {"imagej": True, "metadata": {"axes": "ZCYX"}}
 
 
 def hashes(manifest):
@@ -141,7 +144,7 @@ def test_stacks_of_dim_and_bright_cells_stay_apart(train, cli, tmp_path):
         for number in range(20):
             stack = random.integers(level, size=(3, 2, 32, 32), dtype=np.uint16)
             path = tmp_path / "cells" / label / f"{number}.tif"
-            tifffile.imwrite(path, stack, imagej=True, metadata={"axes": "ZCYX"})
+            tifffile.imwrite(path, stack, **AS_IMAGEJ)
     refused = cli("train", tmp_path / "cells", "--name", "cells", *TINY, fails=True)
     assert "--channels" in refused.err or "--stack" in refused.err
 
@@ -150,7 +153,22 @@ def test_stacks_of_dim_and_bright_cells_stay_apart(train, cli, tmp_path):
         cli("evaluate", "cells", tmp_path / "cells", "--json", *REFERENCE).json()["accuracy"] == 1
     )
     (copy := tmp_path / "copy.png").write_bytes(picture((200, 200, 200)))
-    assert "intensity_mismatch" in cli("predict", "cells", copy, *REFERENCE, fails=True).out
+    tifffile.imwrite(tmp_path / "same.tif", stack.astype("f"), **AS_IMAGEJ)
+    tifffile.imwrite(tmp_path / "rescaled.tif", (stack / 4095).astype("f"), **AS_IMAGEJ)
+    cli("export", "cells", "-o", tmp_path / "out")
+    images = tmp_path / "same.tif", tmp_path / "rescaled.tif", copy, read_image(copy.read_bytes())
+    with Ensemble.load(tmp_path / "out") as ensemble:
+        same, *others = ensemble.predict(images)
+    assert same.label == "bright"
+    assert [other.error.code for other in others] == ["intensity_mismatch"] * 3
+
+
+def test_folds_are_not_taken_for_classes(cli, tmp_path):
+    for fold in (1, 2):
+        write_tinted(tmp_path / "data" / f"fold{fold}", per_class=3, seed=fold)
+    assert (
+        "look like folds" in cli("train", tmp_path / "data", "--name", "x", *TINY, fails=True).err
+    )
 
 
 def test_bad_files_stop_training_unless_skipped(train, cli, data):

@@ -93,8 +93,15 @@ def prepare(
         images, left_out = check_images(images, bad_files, labels, skip_bad=skip_bad)
         parts = assign_parts(images, known)
         on_failure.pop_all()
-    notes = [*listing.notes, *left_out, *_split_notes(images, parts, known)]
+    notes = [*listing.notes, *left_out, *_split_notes(images, parts, known), *_range_notes(fitted)]
     return Dataset(images, parts, cache, fitted, notes)
+
+
+def _range_notes(fitted: Preprocessing) -> Iterator[str]:
+    if span := fitted.reading.intensity_range:
+        yield f"High-bit-depth files are shown with {span[0]:g} as black and {span[1]:g} as white."
+        if fitted.reading.accepts_8bit:
+            yield "The data set has 8-bit files too, which are taken as they are."
 
 
 def _split_notes(

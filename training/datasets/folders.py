@@ -1,11 +1,14 @@
 """Data sets laid out as class folders, with or without train/, val/ and test/ above them."""
 
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
 from polyvote.errors import DataError
 from training.datasets.samples import SPLIT_NAMES, Listing, Sample, Split, clean_name
 from training.datasets.walking import children, is_image, walk
+
+_FOLD_OR_SPLIT = re.compile(r"(?<![a-z])(fold|split|train|test|val)(?![a-z])", re.IGNORECASE)
 
 
 def list_folders(root: Path) -> Listing:
@@ -53,7 +56,17 @@ def _has_splits(root: Path) -> bool:
                     f"{splits[0]} looks like a split, but {other} beside it looks like a class. "
                     "Move or rename one of them, or list the images in a CSV."
                 )
+    disguised = [folder for folder in others if _holds_classes(folder)]
+    if not splits and len(disguised) > 1:
+        raise DataError(
+            f"The folders in {root}, such as {disguised[0].name}, look like folds or splits, not "
+            "classes. Name them train, val and test, or list the images in a CSV."
+        )
     return bool(splits) or not others
+
+
+def _holds_classes(folder: Path) -> bool:
+    return bool(_FOLD_OR_SPLIT.search(folder.name)) and len(_subfolders(folder)) > 1
 
 
 def _subfolders(folder: Path) -> list[Path]:

@@ -6,15 +6,17 @@ from typing import Annotated
 from fastapi import APIRouter, Path, Query
 from pydantic import BaseModel, Field
 
+from app.server.routes.strict import KnownQuery
 from app.server.service import Service, TheService
 from app.summaries import EnsembleSummary, LoadState, summarise
+from polyvote.errors import ConflictError
 from polyvote.limits import MAX_MEMBERS
 from polyvote.manifest import Manifest
 from polyvote.names import LIVE, MAX_VERSION, NAME_PATTERN, Name, Reference, check_alias
 from polyvote.record import Record
 from registry import EnsembleEntry
 
-router = APIRouter(prefix="/ensembles", tags=["ensembles"])
+router = APIRouter(prefix="/ensembles", tags=["ensembles"], dependencies=[KnownQuery])
 
 NameInPath = Annotated[str, Path(pattern=NAME_PATTERN)]
 NumberInPath = Annotated[int, Path(ge=1, le=MAX_VERSION)]
@@ -55,7 +57,10 @@ async def create_version(new: NewVersion, service: TheService) -> VersionDetail:
     bundle = await asyncio.to_thread(registry.combine, new.name, new.members, new.fusion)
     manifest = await asyncio.to_thread(registry.add_version, bundle)
     if new.promote:
-        await service.routing.move_alias(Reference(new.name), manifest.version)
+        try:
+            await service.routing.move_alias(Reference(new.name), manifest.version)
+        except ConflictError as error:
+            raise type(error)(f"{manifest.reference} was made, but cannot load: {error}") from error
     await service.routing.refresh()
     return await _detail(service, Reference(new.name, manifest.version))
 
@@ -80,6 +85,13 @@ async def move_alias(
     """Load and warm the version, then switch to it. If it fails to load, nothing changes."""
     await service.routing.move_alias(Reference(name, check_alias(alias)), target.version)
     return await _detail(service, Reference(name, target.version))
+
+
+@router.delete("/{name}/aliases/{alias}", status_code=204)
+async def remove_alias(name: NameInPath, alias: NameInPath, service: TheService) -> None:
+    """Remove an alias other than `live`. Its version stays."""
+    await asyncio.to_thread(service.registry.remove_alias, name, alias)
+    await service.routing.refresh()
 
 
 @router.post("/{name}/rollback")
@@ -110,7 +122,8 @@ async def unload(
     else:
         known = await asyncio.to_thread(service.registry.version_ids)
         ids = {version_id for reference, version_id in known.items() if reference.name == name}
-    await service.routing.unload(ids)
+    for version_id in ids:
+        service.residents.unload(version_id)
     return await describe_ensemble(name, service)
 
 

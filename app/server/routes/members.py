@@ -6,17 +6,19 @@ import tempfile
 from pathlib import Path
 from typing import Annotated, Self
 
-from fastapi import APIRouter, File, Form, UploadFile
-from pydantic import BaseModel
+from fastapi import APIRouter, File, UploadFile
+from pydantic import BaseModel, Field
 
 from app.parsing import parse_stated
+from app.server.routes.strict import KnownQuery
 from app.server.service import TheService
 from polyvote.manifest import Member
 from polyvote.names import Name
 from polyvote.onnx_check import Stated, describe_model
+from polyvote.record import Record
 from registry import Registry, storage_errors
 
-router = APIRouter(prefix="/members", tags=["members"])
+router = APIRouter(prefix="/members", tags=["members"], dependencies=[KnownQuery])
 
 
 class MemberEntry(BaseModel):
@@ -32,6 +34,15 @@ class MemberList(BaseModel):
     members: list[MemberEntry]
 
 
+class NewMember(Record):
+    file: UploadFile = Field(json_schema_extra={"format": "binary"})
+    labels: str | None = Field(None, description="a,b,c in the order of the outputs.")
+    size: int | None = Field(None, description="The input's side, if it is free.")
+    mean: str | None = Field(None, description="R,G,B on 0 to 1. By default, ImageNet's.")
+    std: str | None = Field(None, description="R,G,B on 0 to 1. By default, ImageNet's.")
+    resampling: str | None = Field(None, description="nearest, bilinear, bicubic or lanczos.")
+
+
 @router.get("")
 async def list_members(service: TheService) -> MemberList:
     members = await asyncio.to_thread(service.registry.members)
@@ -39,19 +50,12 @@ async def list_members(service: TheService) -> MemberList:
 
 
 @router.post("", status_code=201)
-async def upload_member(
-    service: TheService,
-    file: Annotated[UploadFile, File(json_schema_extra={"format": "binary"})],
-    labels: Annotated[str | None, Form(description="a,b,c in the order of the outputs.")] = None,
-    size: Annotated[int | None, Form(description="The input's side, if it is free.")] = None,
-    mean: Annotated[str | None, Form(description="R,G,B on 0 to 1.")] = None,
-    std: Annotated[str | None, Form(description="R,G,B on 0 to 1.")] = None,
-    resampling: Annotated[str | None, Form(description="As for `polyvote import`.")] = None,
-) -> MemberEntry:
+async def upload_member(service: TheService, form: Annotated[NewMember, File()]) -> MemberEntry:
     """Register an ONNX file, once it has passed a trial run in a process of its own."""
-    stated = parse_stated(labels, size, mean, std, resampling)
+    stated = parse_stated(form.labels, form.size, form.mean, form.std, form.resampling)
     async with service.checking_model:  # each trial may take gigabytes
-        return MemberEntry.of(await asyncio.to_thread(_register, service.registry, file, stated))
+        member = await asyncio.to_thread(_register, service.registry, form.file, stated)
+    return MemberEntry.of(member)
 
 
 @router.delete("/{member_id}", status_code=204)

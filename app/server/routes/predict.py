@@ -14,7 +14,7 @@ from app.server.residents import RETRY_AFTER_FAILURE_S
 from app.server.service import Service, TheService
 from app.server.uploads import read_uploads
 from polyvote.ensemble import Question
-from polyvote.errors import ConflictError
+from polyvote.errors import ConflictError, InferenceError
 from polyvote.fusion import RULES
 from polyvote.replies import Failure, PredictReply
 from polyvote.stopwatch import Stopwatch
@@ -103,4 +103,6 @@ def _require_a_good_image(reply: PredictReply) -> None:
     if len(failures) == len(reply.predictions):
         code = failures[0].error.code
         causes = "; ".join(f"{each.filename}: {each.error.message}" for each in failures[:5])
-        raise RefusalError(413 if code == "too_large" else 422, code, causes)
+        raise RefusalError(
+            {"too_large": 413, InferenceError.code: 503}.get(code, 422), code, causes
+        )
