@@ -44,20 +44,32 @@ def plain_loop(photos):
 
 
 def polyvote_loop(photos):
-    from polyvote.images import Reading
+    from polyvote.preprocessing import Preprocessing
+    from training.augmentations import augment
+    from training.batches import Feed
     from training.datasets import list_samples, prepare
-    from training.fitting import fit
+    from training.fitting import Length, fit
     from training.hardware import set_up_hardware
-    from training.networks import find_blueprint
+    from training.imageset import Subset
+    from training.networks import Blueprint
     from training.recipes import find_recipe
 
-    hardware, recipe = set_up_hardware("cpu"), find_recipe("default", epochs=1, size=SIZE)
-    blueprint, ends = find_blueprint(recipe), []
-    preprocessing = blueprint.preprocessing(SIZE, Reading())
+    hardware, recipe, ends = set_up_hardware("cpu"), find_recipe("default", size=SIZE), []
+    preprocessing = Preprocessing(height=SIZE, width=SIZE)
     with prepare(list_samples(photos), preprocessing, scratch=Path(tempfile.gettempdir())) as data:
-        images = data.indices("train")[: BATCH * (WARM_STEPS + STEPS)]
-        network = blueprint.build(len(data.labels))
-        fit(network, data, images, recipe, hardware, 0, lambda _: ends.append(time.perf_counter()))
+        images = Subset(data, data.indices("train")[: BATCH * (WARM_STEPS + STEPS)])
+        feed = Feed(augment(images, recipe.augmentation, seed=0), preprocessing, "cpu")
+        network, _ = Blueprint("resnet50", "imagenet").build(recipe, len(data.labels), seed=0)
+        fit(
+            network,
+            feed,
+            feed,
+            recipe,
+            hardware,
+            Length(1),
+            0,
+            lambda _: ends.append(time.perf_counter()),
+        )
     return rate(ends)
 
 

@@ -26,8 +26,13 @@ def gather(name: str, sources: Sequence[Path], stated: Stated, rule: str | None)
     bundles = list(map_ahead(read, sources))
     files = {digest: path for bundle in bundles for digest, path in bundle.files.items()}
     first = bundles[0].manifest
-    if len(bundles) == 1 and rule in (None, first.fusion.rule):
-        return Bundle(first.model_copy(update={"name": name}), files)
+    if len(bundles) == 1:
+        # What was fitted holds for the same members under any rule. What was measured does not.
+        fusion = first.fusion.model_copy(update={"rule": first.fusion.choose(rule)})
+        metrics = first.metrics if fusion.rule == first.fusion.rule else {}
+        return Bundle(
+            first.model_copy(update={"name": name, "fusion": fusion, "metrics": metrics}), files
+        )
     members = [member for bundle in bundles for member in bundle.manifest.members]
     return Bundle(Manifest.of(name, members, rule or "mean"), files)
 

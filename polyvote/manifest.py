@@ -46,6 +46,8 @@ class Member(Record):
     """Of a text file that lists, a line each, the hashes of the images that it learned from."""
     architecture: str | None = None
     seed: int | None = None
+    details: dict[str, JsonValue] | None = None
+    """How it was made: its epochs, the activations that it drew, its parent."""
 
     @property
     def id(self) -> str:

@@ -46,8 +46,8 @@ class Preprocessing(Record):
         """uint8 [any, any, 3] to uint8 [height, width, 3]."""
         return self._resize(Image.fromarray(pixels))
 
-    def normalise(self, batch: Pixels) -> Floats:
-        """uint8 [n, height, width, 3] to contiguous float32 [n, 3, height, width]."""
+    def normalise(self, batch: Pixels | Floats) -> Floats:
+        """[n, height, width, 3] on 0 to 255, to contiguous float32 [n, 3, height, width]."""
         mean, std = (np.array(x, np.float32).reshape(3, 1, 1) for x in (self.mean, self.std))
         planes = batch.transpose(0, 3, 1, 2).astype(np.float32, order="C")
         planes *= 1 / (255 * std)

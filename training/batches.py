@@ -1,50 +1,53 @@
-"""Feeds a data set's decoded images to a network."""
+"""Feeds images to a network."""
 
 import math
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 
 import numpy as np
 import torch
 
 from polyvote.arrays import Indices
+from polyvote.preprocessing import Preprocessing
 from polyvote.threads import map_ahead
-from training.datasets import Dataset
-from training.recipes import Recipe
+from training.imageset import ImageSet
+from training.recipes import Settings
 
 
-def plan_epochs(
-    images: Indices, recipe: Recipe, random: np.random.Generator
-) -> list[list[Indices]]:
-    """The images of each batch of each epoch."""
-    if recipe.reshuffle:
-        return [even_batches(random.permutation(images), recipe) for _ in range(recipe.epochs)]
-    whole = max(1, len(images) // recipe.batch_size)
-    order = random.permutation(images)[: whole * recipe.batch_size]
-    return [np.array_split(order, whole)] * recipe.epochs
+def plan_epochs(images: int, settings: Settings, seed: int) -> Iterator[list[Indices]]:
+    """The images of each batch, for one epoch after another without end."""
+    random = np.random.default_rng(seed)
+    whole = max(1, images // settings.batch_size)
+    fixed = np.array_split(random.permutation(images)[: whole * settings.batch_size], whole)
+    while True:
+        yield even_batches(random.permutation(images), settings) if settings.reshuffle else fixed
 
 
-def even_batches(images: Indices, recipe: Recipe) -> list[Indices]:
+def even_batches(images: Indices, settings: Settings) -> list[Indices]:
     """Near-equal batches, since batch normalisation cannot work with a last batch of one."""
-    count = min(math.ceil(len(images) / recipe.batch_size), len(images) // 2)
+    count = min(math.ceil(len(images) / settings.batch_size), len(images) // 2)
     return np.array_split(images, max(1, count))
 
 
-def load_batches(
-    dataset: Dataset, batches: Iterable[Indices], device: str
-) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
-    """Normalised channels-last images and their targets, read while the last batch is in use."""
+@dataclass(frozen=True)
+class Feed:
+    images: ImageSet
+    preprocessing: Preprocessing
+    device: str
 
-    def load(batch: Indices) -> tuple[torch.Tensor, torch.Tensor]:
-        images = torch.from_numpy(dataset.preprocessing.normalise(dataset.pixels(batch)))
-        return images, torch.from_numpy(dataset.targets[batch])
+    def __len__(self) -> int:
+        return len(self.images.targets)
 
-    for images, targets in map_ahead(load, batches, ahead=2):
-        yield images.to(device).contiguous(memory_format=torch.channels_last), targets.to(device)
+    def batches(
+        self, batches: Iterable[Indices], epoch: int = 0
+    ) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+        """Normalised channels-last images and their targets, made while the last are in use."""
+        targets = self.images.targets
 
+        def load(batch: Indices) -> tuple[torch.Tensor, torch.Tensor]:
+            inputs = self.preprocessing.normalise(self.images.pixels(batch, epoch))
+            return torch.from_numpy(inputs), torch.from_numpy(targets[batch])
 
-def flip_at_random(images: torch.Tensor) -> torch.Tensor:
-    """Mirror each image left to right and top to bottom, each with a chance of a half."""
-    for axis in (2, 3):
-        chosen = torch.rand(len(images), 1, 1, 1, device=images.device) < 0.5
-        images = torch.where(chosen, images.flip(axis), images)
-    return images.contiguous(memory_format=torch.channels_last)
+        for inputs, wanted in map_ahead(load, batches, ahead=2):
+            inputs = inputs.to(self.device).contiguous(memory_format=torch.channels_last)
+            yield inputs, wanted.to(self.device)

@@ -1,40 +1,38 @@
 """The main job: from labelled files to a registered version."""
 
 import functools
+import math
+import shutil
 import time
-from collections.abc import Callable
 from dataclasses import dataclass, field
+from datetime import timedelta
 from pathlib import Path
-from typing import cast, get_args
+from typing import Any, cast
 
-import numpy as np
-import torch
-
-from polyvote.arrays import Indices, Probabilities
 from polyvote.engines import REFERENCE
-from polyvote.files import read_file
-from polyvote.fusion import fit_fusion
-from polyvote.hashes import hash_bytes, hash_file
+from polyvote.errors import StorageError
+from polyvote.hashes import hash_bytes
 from polyvote.images import Reading
-from polyvote.manifest import Bundle, Manifest, Member, TrainingRecord
-from polyvote.metrics import measure
+from polyvote.manifest import Bundle, Manifest, TrainingRecord
 from polyvote.names import check_name
-from polyvote.onnx_check import Embedded
 from polyvote.options import Device
-from polyvote.probes import MAX_PROBES, save_probes
 from registry import Registry, storage_errors
-from training.datasets import Dataset, Part, list_samples, prepare
-from training.datasets.wording import some
-from training.export import check_export, export_onnx
-from training.fitting import fit, predict
-from training.hardware import Hardware, set_up_hardware
-from training.networks import Blueprint, find_blueprint
+from training.assembly import assemble
+from training.budget import Budget
+from training.costs import Costs
+from training.datasets import Listing, Part, list_samples
+from training.datasets.wording import count, some
+from training.fitting import Length
+from training.hardware import set_up_hardware
+from training.material import Intake, Material, open_material
+from training.plans import Planned, plan_networks
 from training.progress import Progress
 from training.recipes import Recipe
-from training.workspace import Finished, Workspace, open_workspace
+from training.trainer import Blueprints, Trainer
+from training.workspace import Facts, Finished, Workspace, open_workspace
 
-_PARITY_IMAGES = 6
-_HELD_OUT: tuple[Part, ...] = ("tuning", "check", "test")
+# Timing the machine takes a few steps, which only a run of more than this many can spare.
+_LONG_RUN_STEPS = 100
 
 
 @dataclass(frozen=True)
@@ -47,163 +45,140 @@ class Job:
     device: Device = "auto"
     skip_bad: bool = False
     promote: bool = False
+    time_limit_s: float | None = None
+    fixed: frozenset[str] = frozenset()
+    """Settings that the user named, which a time limit leaves as they are."""
+    started: float = field(default_factory=time.monotonic)
 
 
 def train(job: Job, registry: Registry, progress: Progress) -> Manifest:
-    started = time.monotonic()
     # Whatever can be found wanting is looked at before the hours of training, not after.
     check_name(job.name)
     REFERENCE.precisions()
-    hardware = set_up_hardware(job.device)
     listing = list_samples(job.data)
-    blueprint = find_blueprint(job.recipe)
-    dataset = prepare(
-        listing,
-        blueprint.preprocessing(job.recipe.size, job.reading),
-        scratch=registry.home,
-        skip_bad=job.skip_bad,
-        known=cast(dict[str, Part], registry.placements(job.name)),
-        on_progress=functools.partial(progress.update, "Reading images"),
-    )
-    run = _Run(job, dataset, blueprint, hardware)
-    for note in (*dataset.notes, run.summary()):
-        progress.note(note)
-    with (
-        dataset,
-        storage_errors(registry.home),
-        open_workspace(registry.home, run.key(), progress) as space,
-    ):
-        finished = run.train_members(space, progress)
-        bundle = run.assemble(finished, space, seconds=time.monotonic() - started)
-        placements = dict(zip(dataset.file_hashes, dataset.parts, strict=True))
+    what = job.recipe.model_dump(exclude={"members"}), job.seed, job.time_limit_s
+    folder = registry.home / "runs" / f"{job.name}-{hash_bytes(repr(what).encode())[:12]}"
+    with storage_errors(registry.home), open_workspace(folder, progress) as space:
+        run = _Run(job, listing, space, progress)
+        intake = Intake(job.reading, job.skip_bad, registry.home)
+        known = cast(dict[str, Part], registry.placements(job.name))
+        sizes = {planned.settings.size for planned in run.networks}
+        with open_material(listing, sizes, intake, progress, known=known) as material:
+            bundle = run.train(material)
+            placements = dict(
+                zip(material.dataset.file_hashes, material.dataset.parts, strict=True)
+            )
         return registry.add_version(bundle, promote=job.promote, placements=placements)
 
 
 class _Run:
-    def __init__(
-        self, job: Job, dataset: Dataset, blueprint: Blueprint, hardware: Hardware
-    ) -> None:
-        self._job, self._recipe = job, job.recipe
-        self._dataset, self._blueprint, self._hardware = dataset, blueprint, hardware
-        # In the order of their hashes, so that moving or renaming files changes nothing.
-        self._parts: dict[Part, Indices] = {
-            part: np.array(sorted(dataset.indices(part), key=dataset.file_hashes.__getitem__), int)
-            for part in get_args(Part)
-        }
-        self._held_out = np.concatenate([self._parts[part] for part in _HELD_OUT])
-        # Read now: hours later, the drive that holds them may be gone.
-        self._parity_images = self._parts["tuning"][:_PARITY_IMAGES]
-        self._parity_files = [read_file(dataset.samples[i].path) for i in self._parity_images]
-
-    def summary(self) -> str:
-        recipe, hardware = self._recipe, self._hardware
-        parts = ", ".join(
-            f"{len(found):,} {part}" for part, found in self._parts.items() if len(found)
+    def __init__(self, job: Job, listing: Listing, space: Workspace, progress: Progress) -> None:
+        self._job, self._space, self._progress = job, space, progress
+        self._hardware, self._blueprints = (
+            set_up_hardware(job.device),
+            Blueprints(plan_networks(job.recipe, job.seed)),
         )
-        return (
-            f"Classes: {some(self._dataset.labels, 12)}. Images: {parts}.\n"
-            f"Training {recipe.members} x "
-            f"{recipe.architecture} for {recipe.epochs} epoch(s) at {recipe.size} px, "
-            f"on {hardware.device} in {hardware.precision}."
+        # The size must be chosen before the images are decoded, so these counts are a guess.
+        splits = [sample.split for sample in listing.samples]
+        learned = (splits.count("train") + splits.count(None)) * (1 if "val" in splits else 0.8)
+        counts = max(1, round(learned)), len(splits) - round(learned)
+        self._costs = Costs(self._blueprints, self._hardware, space, *counts)
+        seconds = job.time_limit_s or job.recipe.usual_time_s
+        self._budget = (
+            Budget(seconds, job.started, bool(job.time_limit_s), job.fixed) if seconds else None
         )
+        self._recipe = self._budget.plan(job.recipe, self._costs) if self._budget else job.recipe
+        self.networks = plan_networks(self._recipe, job.seed)
 
-    def key(self) -> str:
-        """The same for two runs exactly when they would train the same members."""
-        job, dataset = self._job, self._dataset
-        settings = self._recipe.model_dump(exclude={"members", "weights"})
-        facts = settings, self._blueprint.weights_hash, job.seed, dataset.fingerprint
-        return f"{job.name}-{hash_bytes(repr((facts, dataset.preprocessing)).encode())[:16]}"
-
-    def train_members(self, space: Workspace, progress: Progress) -> list[Finished]:
-        names = [f"m{number}" for number in range(1, self._recipe.members + 1)]
-        finished = {name: found for name in names if (found := space.load(name))}
+    def train(self, material: Material) -> Bundle:
+        trainer = Trainer(material, self._blueprints, self._hardware, self._space)
+        finished, missing = trainer.take_stock(self.networks)
         if finished:
-            progress.note(f"Resuming: {', '.join(finished)} finished in an earlier run.")
-        missing = [name for name in names if name not in finished]
+            names = [each.name for each in self.networks if trainer.key(each) in finished]
+            self._progress.note(f"Resuming: {some(names, 9)} finished in an earlier run.")
+        finished |= self._make(trainer, missing, self._announce(material, missing))
+        keys = (trainer.key(each) for each in self.networks if each.votes)
+        members = {key: finished[key] for key in keys if key in finished}
+        record = self._record(material)
+        return assemble(self._job.name, members, self._recipe.fusion, record, material, self._space)
 
-        def report(done: int, name: str, share: float) -> None:
-            detail = f"member {name[1:]} of {len(names)}"
-            progress.update("Training", done + share, len(missing), detail)
-
-        for done, name in enumerate(missing):
-            report(done, name, 0)
-            seed = int(
-                np.random.SeedSequence([self._job.seed, names.index(name)]).generate_state(1)[0]
+    def _make(
+        self, trainer: Trainer, networks: list[Planned], shares: list[float]
+    ) -> dict[str, Finished]:
+        def report(index: int, share: float) -> None:
+            done, detail = (
+                sum(shares[:index]) + share * shares[index],
+                f"{index + 1} of {len(networks)}",
             )
-            finished[name] = self._train_member(
-                name, seed, space, functools.partial(report, done, name)
+            self._progress.update("Training", done, sum(shares), f"network {detail}")
+
+        finished: dict[str, Finished] = {}
+        last: tuple[Planned, Facts] | None = None
+        for index, planned in enumerate(networks):
+            length: Length | None = Length(planned.epochs)
+            if self._budget:
+                length = self._budget.length(networks[index:], self._costs, last)
+            if length is None:
+                self._progress.note(
+                    f"Time is up, with {len(networks) - index} network(s) not made."
+                )
+                break
+            report(index, 0)
+            made = trainer.make(
+                planned, length, functools.partial(report, index), export=planned.votes
             )
-            space.save(finished[name])
-            progress.note(f"Member {name} is trained, and its export matches PyTorch.")
-        return [finished[name] for name in names]
+            finished[trainer.key(planned)], last = made, (planned, made.facts)
+            epochs = made.facts.details["epochs"]
+            checked = ", and its export matches PyTorch" if planned.votes else ""
+            self._progress.note(f"Member {planned.name} is trained ({epochs} epochs){checked}.")
+        return finished
 
-    def _train_member(
-        self, name: str, seed: int, space: Workspace, on_step: Callable[[float], None]
-    ) -> Finished:
-        dataset, recipe, learned = self._dataset, self._recipe, self._parts["train"]
-        torch.manual_seed(seed)
-        network = self._blueprint.build(len(dataset.labels))
-        fit(network, dataset, learned, recipe, self._hardware, seed, on_step)
-        held_out = predict(network, dataset, self._held_out, recipe, self._hardware.device)
-
-        path = space.model_path(name)
-        description = Embedded(labels=dataset.labels, preprocessing=dataset.preprocessing)
-        export_onnx(network.cpu(), description, path)
-        both_hashes = dataset.file_hashes, dataset.pixel_hashes
-        member = Member(
-            name=name,
-            sha256=hash_file(path),
-            **dict(description),
-            learned_from=space.save_hashes(kind[i] for kind in both_hashes for i in learned),
-            architecture=recipe.architecture,
-            seed=seed,
+    def _announce(self, material: Material, networks: list[Planned]) -> list[float]:
+        """Say what is to be made and what it needs. Returns each network's share of the work."""
+        costs, note = self._costs, self._progress.note
+        costs.learned, costs.held_out = len(material.parts["train"]), len(material.held_out)
+        parts = [f"{len(found):,} {part}" for part, found in material.parts.items() if len(found)]
+        kinds = {f"{each.settings.architecture} at {each.settings.size} px" for each in networks}
+        note(f"Classes: {some(material.dataset.labels, 12)}. Images: {', '.join(parts)}.")
+        note(
+            f"Making {count(len(networks), 'network')} ({', '.join(sorted(kinds))}) "
+            f"on {self._hardware.device} in {self._hardware.precision}."
         )
-        expected = predict(network, dataset, self._parity_images, recipe, "cpu")
-        check_export(member, path, self._parity_files, expected)
-        return Finished(member, held_out)
+        steps = sum(each.passes * costs.learned / each.settings.batch_size for each in networks)
+        if not self._budget and steps < _LONG_RUN_STEPS:
+            return [each.passes + 0.5 for each in networks]
 
-    def assemble(self, finished: list[Finished], space: Workspace, seconds: float) -> Bundle:
-        """Fit the fusion on the tuning split, and measure on the others."""
-        dataset, members = self._dataset, tuple(each.member for each in finished)
-        ends = np.cumsum([len(self._parts[part]) for part in _HELD_OUT])
-        stacked = np.stack([each.held_out for each in finished])
-        answers: dict[Part, Probabilities] = dict(
-            zip(_HELD_OUT, np.split(stacked, ends[:-1], axis=1), strict=True)
+        seconds = costs.seconds(networks)
+        if self._budget:
+            note("Size, members and epochs are planned to fit the time; --time-limit changes it.")
+            seconds = min(math.inf if self._budget.fill else seconds, self._budget.seconds)
+        # Each is written once here, and once into the registry.
+        disk = 2 * sum(costs.pace(each.settings).file_bytes for each in networks)
+        note(
+            f"That needs about {timedelta(seconds=round(seconds))} and {disk / 1e9:.1f} GB of disk."
         )
-        targets = {part: dataset.targets[self._parts[part]] for part in _HELD_OUT}
-        fusion = fit_fusion(answers["tuning"], targets["tuning"])
-        names = [member.name for member in members]
-        manifest = Manifest(
-            name=self._job.name,
-            labels=dataset.labels,
-            members=members,
-            fusion=fusion,
-            metrics={
-                part: measure(fusion.fuse(answers[part]), answers[part], targets[part], names)
-                for part in ("check", "test")
-                if len(targets[part])
-            },
-            training=self._record(seconds),
-        )
-        files = {digest: space.folder / digest for digest in manifest.digests}
-        files |= {member.sha256: space.model_path(member.name) for member in members}
-        probes = space.folder / "probes"
-        set_aside = np.concatenate([self._parts["tuning"], self._parts["check"]])
-        save_probes(dataset.pixels(set_aside[:MAX_PROBES]), probes)
-        return Bundle(manifest, files, probes)
+        if disk > (free := shutil.disk_usage(self._space.folder.parent).free):
+            raise StorageError(f"only {free / 1e9:.1f} GB are free in {self._space.folder.parent}")
+        return [costs.seconds([each]) for each in networks]
 
-    def _record(self, seconds: float) -> TrainingRecord:
+    def _record(self, material: Material) -> TrainingRecord:
         settings = self._recipe.model_dump(mode="json", exclude={"name"})
-        if settings["weights"].endswith(".safetensors"):
-            # An export should not give away the folders of the machine that trained it.
-            settings["weights"] = Path(settings["weights"]).name
         return TrainingRecord(
             recipe=self._recipe.name,
             seed=self._job.seed,
-            settings=settings | {"weights_sha256": self._blueprint.weights_hash},
-            data_fingerprint=self._dataset.fingerprint,
-            images={part: len(found) for part, found in self._parts.items()},
+            settings=_without_folders(settings) | {"time_limit_s": self._job.time_limit_s},
+            data_fingerprint=material.dataset.fingerprint,
+            images={part: len(found) for part, found in material.parts.items()},
             device=self._hardware.device,
             precision=self._hardware.precision,
-            seconds=round(seconds, 1),
+            seconds=round(time.monotonic() - self._job.started, 1),
         )
+
+
+def _without_folders(value: Any) -> Any:
+    """An export should not give away the folders of the machine that trained it."""
+    if isinstance(value, dict):
+        return {key: _without_folders(each) for key, each in value.items()}
+    if isinstance(value, list):
+        return [_without_folders(each) for each in value]
+    return Path(value).name if str(value).endswith(".safetensors") else value

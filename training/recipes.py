@@ -1,56 +1,122 @@
-"""Recipes say how the members of an ensemble are trained. They are data, and need no torch."""
+"""Recipes say how the members of an ensemble are trained. They are data: see `recipe_files/`."""
 
-from typing import Annotated, Literal
+import tomllib
+from collections.abc import Collection
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
+from pydantic import (
+    AfterValidator,
+    Field,
+    NonNegativeFloat,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
 
 from polyvote.errors import InvalidInputError
+from polyvote.fusion import RULES
 from polyvote.limits import MAX_INPUT_SIDE, MAX_MEMBERS
 from polyvote.record import Record, validating
+from training.activations import ACTIVATIONS
+from training.augmentations import AUGMENTATIONS
+from training.perturbations import PERTURBATIONS
+
+BUILT_IN = {
+    path.stem: path for path in sorted(Path(__file__).with_name("recipe_files").glob("*.toml"))
+}
+ORIGINAL_PEP = "pep"
 
 
-class Recipe(Record):
-    """The defaults are the settings of Nanni et al. 2023."""
+def _one_of(choices: Collection[str]) -> AfterValidator:
+    def check(value: str) -> str:
+        if value not in choices:
+            raise ValueError(f"there is no {value!r}; choose from {', '.join(choices)}")
+        return value
 
-    name: str
-    members: Annotated[int, Field(ge=1, le=MAX_MEMBERS)] = 18
+    return AfterValidator(check)
+
+
+Size = Annotated[int, Field(ge=8, le=MAX_INPUT_SIDE)]
+
+
+class Settings(Record):
+    """How one network is trained. The defaults are those of Nanni et al. 2023."""
+
     architecture: str = "resnet50"
     weights: str = "imagenet"
-    """`imagenet`, `none`, a repository on the Hugging Face hub, or a safetensors file."""
-    size: Annotated[int, Field(ge=8, le=MAX_INPUT_SIDE)] = 224
+    size: Size = 224
     epochs: PositiveInt = 20
+    patience: PositiveInt | None = None
     batch_size: Annotated[int, Field(ge=2)] = 30
+    reshuffle: bool = False
+    optimiser: Literal["sgd", "adam"] = "sgd"
+    schedule: Literal["constant", "one_cycle"] = "constant"
     learning_rate: PositiveFloat = 0.001
     head_rate_factor: PositiveFloat = 20
-    schedule: Literal["constant", "one_cycle"] = "constant"
-    momentum: NonNegativeFloat = 0.9
+    momentum: Annotated[float, Field(ge=0, lt=1)] = 0.9
     weight_decay: NonNegativeFloat = 1e-4
-    reshuffle: bool = False
-    """False keeps one order for all epochs and drops the last partial batch, as the paper does."""
-    flips: bool = False
+    augmentation: Annotated[str, _one_of(AUGMENTATIONS)] = "none"
+    flips: bool = True
+    activations: tuple[Annotated[str, _one_of([*ACTIVATIONS, "all"])], ...] = ()
+    max_input: PositiveFloat = 255
+    perturbation: Annotated[str, _one_of([*PERTURBATIONS, ORIGINAL_PEP, "none"])] = "none"
+    copies: Annotated[int, Field(ge=1, le=100)] = 5
 
 
-RECIPES = {
-    recipe.name: recipe
-    for recipe in (
-        Recipe(
-            name="default",
-            members=3,
-            epochs=8,
-            learning_rate=0.003,
-            schedule="one_cycle",
-            reshuffle=True,
-            flips=True,
-        ),
-        Recipe(name="re"),
-    )
-}
+class Recipe(Settings):
+    name: str
+    members: Annotated[int, Field(ge=1, le=MAX_MEMBERS)] = 18
+    """Networks trained from the starting weights. Perturbed copies come on top."""
+    fusion: Annotated[str, _one_of(RULES)] = "mean"
+    vary: dict[str, Annotated[list[Any], Field(min_length=1)]] = Field(default_factory=dict)
+    """Settings that differ between members, who take the values in turn."""
+    usual_time_s: PositiveFloat | None = None
+    """Members and epochs are cut to fit this, unless the user names either."""
+    smallest_size: Size | None = None
+    """How far images may shrink where time is short."""
+
+    def settings_of(self, index: int) -> Settings:
+        shared = self.model_dump(include=set(Settings.model_fields))
+        own = {setting: values[index % len(values)] for setting, values in self.vary.items()}
+        return Settings.model_validate(shared | own)
+
+    @model_validator(mode="after")
+    def _check_members(self) -> Self:
+        for index in range(max(map(len, self.vary.values()), default=0)):
+            with validating(f"the recipe {self.name} cannot vary its members that way"):
+                self.settings_of(index)
+        return self
 
 
 def find_recipe(name: str, **changes: object) -> Recipe:
-    """A built-in recipe with some settings changed. A change of None is no change."""
-    if name not in RECIPES:
-        raise InvalidInputError(f"there is no recipe {name!r}; choose from {', '.join(RECIPES)}")
+    """A built-in recipe or a TOML file, with some settings changed. None is no change."""
     given = {setting: value for setting, value in changes.items() if value is not None}
-    with validating("cannot train with these settings"):
-        return Recipe.model_validate(RECIPES[name].model_dump() | given)
+    with validating(f"cannot train the recipe {name} with these settings"):
+        return Recipe.model_validate(_changed(_read(name), given))
+
+
+def _read(name: str, *, as_base: bool = False) -> dict[str, Any]:
+    path = BUILT_IN.get(name.lower()) or Path(name)
+    if name.lower() not in BUILT_IN and (as_base or not path.is_file()):
+        files = "" if as_base else ", or give a TOML file"
+        raise InvalidInputError(
+            f"there is no recipe {name!r}; choose from {', '.join(BUILT_IN)}{files}"
+        )
+    try:
+        own = tomllib.loads(path.read_text("utf-8-sig"))
+    except ValueError as error:
+        raise InvalidInputError(f"cannot read {path} as TOML in UTF-8: {error}") from error
+    base = _read(str(own.pop("extends")), as_base=True) if "extends" in own else {}
+    return _changed(base, {"name": path.stem} | own)
+
+
+def _changed(recipe: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+    """A setting that is given one value no longer varies, and given counts are not cut to fit."""
+    vary = {key: values for key, values in recipe.get("vary", {}).items() if key not in changes}
+    dropped = {"smallest_size"} if "size" in changes else set()
+    dropped |= {"usual_time_s"} if changes.keys() & {"members", "epochs"} else set()
+    if not isinstance(more := changes.get("vary", {}), dict):
+        raise InvalidInputError("in a recipe, vary is a table of lists")
+    kept = {key: value for key, value in recipe.items() if key not in dropped}
+    return kept | changes | {"vary": vary | more}

@@ -1,4 +1,4 @@
-"""Keeps a run's finished members on disk, so that an interrupted run resumes."""
+"""Keeps finished networks on disk, so that an interrupted run resumes."""
 
 import shutil
 from collections.abc import Iterable, Iterator
@@ -7,59 +7,82 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import safetensors.torch
 from filelock import FileLock, Timeout
+from pydantic import JsonValue
+from torch import Tensor
 
 from polyvote.arrays import Probabilities
 from polyvote.atomic import atomic_write
 from polyvote.hashes import hash_bytes, hash_file
 from polyvote.manifest import Member
+from polyvote.record import Record
 from training.progress import Progress
+
+
+class Facts(Record):
+    """What is known of a network once it has been trained."""
+
+    seconds: float
+    loop_seconds: float
+    """The part of `seconds` that grows with the number of epochs."""
+    details: dict[str, JsonValue]
+    member: Member | None
+    """None if it was not exported."""
 
 
 @dataclass(frozen=True)
 class Finished:
-    member: Member
+    facts: Facts
     held_out: Probabilities
     """Its answers, [images, classes], on the images that it did not learn from."""
 
 
 @dataclass(frozen=True)
 class Workspace:
+    """Networks lie here under keys that stand for everything that made them."""
+
     folder: Path
 
-    def model_path(self, name: str) -> Path:
-        return self.folder / f"{name}.onnx"
+    def model_path(self, key: str) -> Path:
+        return self.folder / f"{key}.onnx"
 
-    def save(self, finished: Finished) -> None:
-        """The description is written last: it marks the member as finished."""
-        name = finished.member.name
-        with atomic_write(self.folder / f"{name}.npy") as file:
+    def save(self, key: str, finished: Finished) -> None:
+        """The facts are written last: they mark the network as finished."""
+        with atomic_write(self.folder / f"{key}.npy") as file:
             np.save(file, finished.held_out)
-        with atomic_write(self.folder / f"{name}.json") as file:
-            file.write(finished.member.model_dump_json().encode())
+        self.write(f"{key}.json", finished.facts.model_dump_json().encode())
 
-    def load(self, name: str) -> Finished | None:
+    def load(self, key: str) -> Finished | None:
         try:
-            member = Member.model_validate_json((self.folder / f"{name}.json").read_bytes())
-            intact = hash_file(self.model_path(name)) == member.sha256
-            return Finished(member, np.load(self.folder / f"{name}.npy")) if intact else None
+            facts = Facts.model_validate_json((self.folder / f"{key}.json").read_bytes())
+            intact = not facts.member or hash_file(self.model_path(key)) == facts.member.sha256
+            return Finished(facts, np.load(self.folder / f"{key}.npy")) if intact else None
         except (OSError, ValueError, EOFError):
             return None
+
+    def weights_path(self, key: str) -> Path:
+        return self.folder / f"{key}.safetensors"
+
+    def save_weights(self, key: str, state: dict[str, Tensor]) -> None:
+        packed = {name: value.cpu().contiguous() for name, value in state.items()}
+        self.write(self.weights_path(key).name, safetensors.torch.save(packed))
 
     def save_hashes(self, hashes: Iterable[str]) -> str:
         """Write a member's `learned_from` file under its own hash, and return that."""
         content = "".join(f"{line}\n" for line in sorted(set(hashes))).encode()
-        digest = hash_bytes(content)
-        with atomic_write(self.folder / digest) as file:
-            file.write(content)
+        self.write(digest := hash_bytes(content), content)
         return digest
+
+    def write(self, name: str, content: bytes) -> None:
+        with atomic_write(self.folder / name) as file:
+            file.write(content)
 
 
 @contextmanager
-def open_workspace(home: Path, key: str, progress: Progress) -> Iterator[Workspace]:
-    """The folder for runs with this key. It is removed once a run succeeds."""
-    folder = home / "runs" / key
-    lock = FileLock(folder.with_name(f"{key}.lock"))
+def open_workspace(folder: Path, progress: Progress, *, keep: bool = False) -> Iterator[Workspace]:
+    """For one process at a time. Unless told to `keep` it, it is removed once the work succeeds."""
+    lock = FileLock(folder.with_name(f"{folder.name}.lock"))
     try:
         lock.acquire(blocking=False)
     except Timeout:
@@ -67,6 +90,7 @@ def open_workspace(home: Path, key: str, progress: Progress) -> Iterator[Workspa
         lock.acquire()
     try:
         yield Workspace(folder)
-        shutil.rmtree(folder)
+        if not keep:
+            shutil.rmtree(folder)
     finally:
         lock.release()

@@ -14,7 +14,13 @@ from polyvote.options import EngineOptions
 
 _NAME = "demo-digits"
 # Small enough for two cores. A mirrored digit is not that digit.
-_CHANGES = {"architecture": "resnet18.a1_in1k", "size": 32, "epochs": 4, "flips": False}
+_CHANGES = {
+    "architecture": "resnet18.a1_in1k",
+    "members": 3,
+    "size": 32,
+    "epochs": 4,
+    "flips": False,
+}
 
 
 def demo(settings: ServerSettings, options: EngineOptions, home: Home) -> None:

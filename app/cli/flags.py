@@ -9,12 +9,21 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from polyvote.errors import InvalidInputError
 from polyvote.options import setting
 
 if TYPE_CHECKING:
     from registry import Registry
 
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Csv = Annotated[bool, typer.Option("--csv", help="Print CSV.")]
+Data = Annotated[
+    Path,
+    typer.Argument(
+        metavar="DATA",
+        help="A folder of class folders, one with train/, val/ and test/ of those, or a CSV.",
+    ),
+]
 Promote = Annotated[bool, typer.Option("--promote", help="Make the new version live at once.")]
 Version = Annotated[str, typer.Argument(metavar="NAME", help="NAME, NAME@VERSION or NAME@ALIAS.")]
 
@@ -30,6 +39,11 @@ class Home:
         from registry import Registry
 
         return Registry(find_home(self.home))
+
+
+def one_format(as_json: bool, as_csv: bool) -> None:
+    if as_json and as_csv:
+        raise InvalidInputError("choose one of --json and --csv")
 
 
 def with_flags(command: Callable[..., None]) -> Callable[..., None]:

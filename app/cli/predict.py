@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from app.cli.flags import Home, Json, Version
+from app.cli.flags import Csv, Data, Home, Json, Version, one_format
 from app.cli.output import (
     ProgressDisplay,
     print_json,
@@ -19,9 +19,8 @@ from app.cli.output import (
     say,
     spreadsheet_text,
 )
-from app.cli.train import Data
 from app.parsing import parse_range
-from polyvote.errors import InvalidInputError, NotFoundError
+from polyvote.errors import NotFoundError
 from polyvote.limits import MAX_PIXELS
 from polyvote.options import EngineOptions, setting
 
@@ -55,15 +54,14 @@ def predict(
         int | None, typer.Option(help="With --json: only the likeliest classes.")
     ] = None,
     as_json: Json = False,
-    as_csv: Annotated[bool, typer.Option("--csv", help="Print CSV.")] = False,
+    as_csv: Csv = False,
 ) -> None:
     """Classify files and folders. Like the server, it fails only if no image could be read."""
     from polyvote.replies import Failure, Timing
     from polyvote.stopwatch import Stopwatch
     from training.datasets import find_images
 
-    if as_json and as_csv:
-        raise InvalidInputError("choose one of --json and --csv")
+    one_format(as_json, as_csv)
     images, question = find_images(paths), flags.question(top_k if as_json else None)
     ensemble, _ = _load(version, options, home)
     stopwatch, timing, tally = Stopwatch(), Timing(), {True: 0, False: 0}

@@ -15,7 +15,7 @@ from polyvote.names import Reference
 from tests.support.models import picture
 from tests.support.server import POLYVOTE, REFERENCE, serving, wait_for
 from tests.training.conftest import TINY, write_tinted
-from training import pipeline
+from training import trainer
 
 AS_IMAGEJ = {"imagej": True, "metadata": {"axes": "ZCYX"}}
 
@@ -99,7 +99,7 @@ def test_splits_stay_when_the_data_set_grows(train, data, registry):
 def test_a_killed_run_resumes_with_its_finished_members(train, data, home, registry):
     flags = [*TINY, "--members", 3, "--epochs", 4]
     with subprocess.Popen([*POLYVOTE, "train", data, "--name", "tints", *map(str, flags)]) as run:
-        [finished] = wait_for(lambda: list(home.glob("runs/*/m1.json")), timeout_s=180)
+        finished, *_ = wait_for(lambda: list(home.glob("runs/*/*.json")), timeout_s=180)
         run.kill()
     description = finished.read_text()
     assert registry.names() == []
@@ -111,7 +111,7 @@ def test_a_killed_run_resumes_with_its_finished_members(train, data, home, regis
 
 
 def test_an_export_that_disagrees_with_pytorch_is_not_registered(cli, data, registry, monkeypatch):
-    export = pipeline.export_onnx
+    export = trainer.export_onnx
 
     def faulty_export(network, *arguments):
         bias = network.get_classifier().bias.data
@@ -119,7 +119,7 @@ def test_an_export_that_disagrees_with_pytorch_is_not_registered(cli, data, regi
         export(network, *arguments)
         bias[0] -= 0.1
 
-    monkeypatch.setattr(pipeline, "export_onnx", faulty_export)
+    monkeypatch.setattr(trainer, "export_onnx", faulty_export)
     failed = cli("train", data, "--name", "x", *TINY, "--epochs", 1, fails=True)
     assert "disagrees with PyTorch" in failed.err
     assert registry.names() == []
@@ -182,7 +182,7 @@ def test_bad_files_stop_training_unless_skipped(train, cli, data):
 @pytest.mark.parametrize(
     ("flags", "complaint"),
     [
-        (["--recipe", "best"], "choose from default, re"),
+        (["--recipe", "best"], "choose from default, "),
         (["--members", 0], "members"),
         (["--architecture", "resnet49"], "no architecture"),
         (["--weights", __file__], "pickles"),

@@ -1,5 +1,6 @@
 """A data set that is ready to train on."""
 
+import copy
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
@@ -11,8 +12,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from polyvote.arrays import Pixels
-from polyvote.hashes import hash_bytes
+from polyvote.files import read_file
+from polyvote.hashes import hash_bytes, hash_pixels
 from polyvote.preprocessing import Preprocessing
+from polyvote.threads import map_ahead
 from training.datasets.cache import PixelCache
 from training.datasets.check import check_images
 from training.datasets.decoding import Image, OnProgress, decode_all
@@ -57,6 +60,17 @@ class Dataset:
     def pixels(self, indices: Sequence[int] | NDArray[np.integer]) -> Pixels:
         """uint8 [len(indices), height, width, 3], newly read and the caller's to change."""
         return self._cache.read([self._slots[index] for index in indices])
+
+    def at_size(self, side: int, scratch: Path) -> Self:
+        """The same images in the same parts, decoded again for another input size."""
+        other = copy.copy(self)
+        other.preprocessing = self.preprocessing.model_copy(update={"height": side, "width": side})
+        other._cache, other._slots, other.pixel_hashes = PixelCache(scratch, side, side), [], []
+        decode = other.preprocessing.decode
+        for pixels in map_ahead(lambda sample: decode(read_file(sample.path)), self.samples):
+            other._slots.append(other._cache.append(pixels))
+            other.pixel_hashes.append(hash_pixels(pixels))
+        return other
 
     def close(self) -> None:
         self._cache.close()

@@ -1,0 +1,101 @@
+"""`polyvote compare`."""
+
+import csv
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from app.cli.flags import Csv, Home, Json, one_format
+from app.cli.output import ProgressDisplay, print_json, print_table, spreadsheet_text
+from app.cli.train import RECIPES, DataFlags, RecipeChanges, RunFlags, require_training
+
+if TYPE_CHECKING:
+    from training.comparison import Comparison
+
+
+def compare(
+    data: Annotated[list[Path], typer.Argument(metavar="DATA...", help="One data set or several.")],
+    recipe: Annotated[list[str], typer.Option(help=f"Once for each: {RECIPES}")],
+    changes: RecipeChanges,
+    run: RunFlags,
+    intake: DataFlags,
+    home: Home,
+    folds: Annotated[int, typer.Option(help="For data with no folds or test split.", min=2)] = 5,
+    fold: Annotated[list[str] | None, typer.Option(help="Test on this fold only.")] = None,
+    as_json: Json = False,
+    as_csv: Csv = False,
+) -> None:
+    """Cross-validate recipes side by side. Run it again to resume, or to add a recipe."""
+    one_format(as_json, as_csv)
+    require_training()
+    from training import comparison
+    from training.material import Intake
+    from training.recipes import find_recipe
+
+    recipes = [find_recipe(name, **changes.given()) for name in recipe]
+    contest = comparison.Contest(data, recipes, folds, fold or [], run.seed, run.device)
+    how = Intake(intake.reading(), intake.skip_bad, home.registry().home)
+    with ProgressDisplay() as progress:
+        found = comparison.compare(contest, how, progress)
+    if as_json:
+        print_json(found)
+    elif as_csv:
+        csv.writer(sys.stdout, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n").writerows(
+            _rows(found)
+        )
+    else:
+        _print_tables(found)
+
+
+def _rows(found: "Comparison") -> Iterator[tuple[str | float, ...]]:
+    yield "data", "recipe", "fusion", "networks", "images", "accuracy", "euc", "seconds"
+    for each in found.results:
+        names = spreadsheet_text(each.data), spreadsheet_text(each.recipe)
+        for rule, score in each.rules.items():
+            yield *names, rule, each.networks, each.images, score.accuracy, score.euc, each.seconds
+
+
+def _print_tables(found: "Comparison") -> None:
+    print("Accuracy, and EUC in brackets, both in percent")
+    print_table(
+        ("data", "recipe", "networks", "seconds", *found.results[0].rules),
+        (
+            (
+                each.data,
+                each.recipe,
+                each.networks,
+                f"{each.seconds:.0f}",
+                *(f"{100 * score.accuracy:.1f} ({score.euc:.2f})" for score in each.rules.values()),
+            )
+            for each in found.results
+        ),
+    )
+    print("\nAccuracy of the mean of the first 1, 2, ... members")
+    print_table(
+        ("data", "recipe", "percent"),
+        (
+            (each.data, each.recipe, " ".join(f"{100 * a:.1f}" for a in each.accuracy_by_members))
+            for each in found.results
+        ),
+    )
+    if found.bootstrap:
+        print(
+            "\nDifferences in points: a paired bootstrap within a data set, Wilcoxon's test across"
+        )
+        print_table(
+            ("data", "recipe", "against", "difference", "95% interval", "p"),
+            (
+                (
+                    each.data or "(all)",
+                    each.recipe,
+                    each.against,
+                    f"{100 * each.difference:+.1f}",
+                    " to ".join(f"{100 * end:+.1f}" for end in each.interval or ()),
+                    f"{each.p_value:.2g}",
+                )
+                for each in (*found.bootstrap, *found.wilcoxon)
+            ),
+        )

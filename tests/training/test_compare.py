@@ -1,0 +1,91 @@
+import csv
+import io
+
+import numpy as np
+import pytest
+from scipy import stats
+
+from tests.training.conftest import TINY, write_tinted
+from training.comparison.folds import make_folds
+from training.comparison.report import Trial, paired_bootstrap, summarise
+from training.datasets import list_samples
+
+QUICK = *TINY, "--members", 2, "--epochs", 1, "--copies", 1, "--folds", 2
+
+
+def write_table(data, column):
+    rows = [f"{path},{path.parent.name},{n % 6}" for n, path in enumerate(sorted(data.glob("*/*")))]
+    (table := data.with_suffix(".csv")).write_text("\n".join([f"path,label,{column}", *rows]))
+    return table
+
+
+def held_out_of(fold):
+    return [sample for sample in fold.samples if sample.split == "test"]
+
+
+def test_recipes_share_networks_and_a_second_run_trains_nothing(cli, data, home):
+    first = cli("compare", data, "--recipe", "re", "--recipe", "pep-all", *QUICK, "--json")
+    assert first.err.count("4 networks to make, 0 made before") == 2
+    re, pep = first.json()["results"]
+    assert (re["networks"], pep["networks"], re["images"], re["folds"]) == (2, 4, 60, 2)
+    assert list(re["rules"]) == ["mean", "weighted", "majority", "ridge", "irv", "stv"]
+    assert re["accuracy_by_members"][1] == re["rules"]["mean"]["accuracy"]
+    [difference] = first.json()["bootstrap"]
+    gain = pep["rules"]["mean"]["accuracy"] - re["rules"]["mean"]["accuracy"]
+    assert difference["difference"] == pytest.approx(gain)
+    assert not list(home.rglob("*.safetensors"))
+
+    again = cli("compare", data, "--recipe", "pep-all", *QUICK, "--csv")
+    assert again.err.count("0 networks to make") == 2
+    rows = list(csv.DictReader(io.StringIO(again.out)))
+    assert {row["fusion"]: float(row["euc"]) for row in rows} == {
+        r: s["euc"] for r, s in pep["rules"].items()
+    }
+
+
+def test_several_data_sets_and_one_fold_as_a_table(cli, data, tmp_path):
+    other = write_tinted(tmp_path / "other", seed=1)
+    printed = cli(
+        "compare", data, other, "--recipe", "re", "--recipe", "default", *QUICK, "--fold", 1
+    )
+    assert "fold 2" not in printed.err
+    assert printed.out.splitlines()[-1].split()[:3] == ["(all)", "default", "re"]
+
+
+def test_each_image_is_tested_once_and_groups_stay_together(data):
+    folds = make_folds(list_samples(write_table(data, "group")), 3).values()
+    assert sorted(s.path for fold in folds for s in held_out_of(fold)) == sorted(data.glob("*/*"))
+    assert sum(len({sample.group for sample in held_out_of(fold)}) for fold in folds) == 6
+
+
+def test_given_folds_and_a_given_test_split_are_kept(data, tmp_path):
+    folds = make_folds(list_samples(write_table(data, "fold")), 2)
+    assert [{s.fold for s in held_out_of(fold)} for fold in folds.values()] == [
+        {str(n)} for n in range(6)
+    ]
+    write_tinted(tmp_path / "split" / "train")
+    write_tinted(tmp_path / "split" / "test", per_class=2, seed=1)
+    [only] = make_folds(list_samples(tmp_path / "split"), 5).values()
+    assert len(held_out_of(only)) == 6
+
+
+def test_the_bootstrap_agrees_with_scipys():
+    ours, theirs = np.random.default_rng(0).random((2, 400)) < [[0.9], [0.8]]
+    found = paired_bootstrap(ours, theirs, "d", "ours", "theirs")
+    wanted = stats.bootstrap([ours * 1.0 - theirs], np.mean, method="percentile", rng=0)
+    assert found.interval == pytest.approx(tuple(wanted.confidence_interval), abs=0.005)
+    assert found.p_value == pytest.approx(2 * (wanted.bootstrap_distribution <= 0).mean(), abs=0.01)
+    assert paired_bootstrap(ours, ours, "d", "a", "b").p_value == 1
+
+
+def test_six_wins_in_six_data_sets_give_wilcoxons_exact_p():
+    def trial(data, recipe, wrong):
+        truth = np.arange(20) % 2
+        answers = (np.eye(2)[truth ^ (np.arange(20) < wrong)] * 0.8 + 0.1)[None], truth
+        return Trial(str(data), recipe, "mean", answers, answers, [1], 1)
+
+    trials = [
+        trial(n, recipe, wrong) for n in range(1, 7) for recipe, wrong in (("a", n), ("b", 0))
+    ]
+    [test] = summarise(trials).wilcoxon
+    assert (test.recipe, test.difference, test.p_value) == ("b", pytest.approx(0.175), 2 / 64)

@@ -1,0 +1,99 @@
+"""A data set as training uses it: in parts, in a fixed order, and at every size that is needed."""
+
+import functools
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import get_args
+
+import numpy as np
+
+from polyvote.arrays import Indices, Probabilities
+from polyvote.files import read_file
+from polyvote.images import Reading
+from polyvote.preprocessing import Preprocessing
+from training.datasets import Dataset, Listing, Part, prepare
+from training.imageset import Subset
+from training.progress import Progress
+
+HELD_OUT: tuple[Part, ...] = ("tuning", "check", "test")
+_PARITY_IMAGES = 6
+
+
+@dataclass(frozen=True)
+class Intake:
+    """How a user's files are to be taken in."""
+
+    reading: Reading
+    skip_bad: bool
+    scratch: Path
+
+
+class Material:
+    def __init__(self, datasets: dict[int, Dataset], *, learn_from_check: bool) -> None:
+        self._datasets = datasets
+        self.dataset = dataset = datasets[max(datasets)]
+        # In the order of their hashes, so that moving or renaming files changes nothing.
+        self.parts: dict[Part, Indices] = {
+            part: np.array(sorted(dataset.indices(part), key=dataset.file_hashes.__getitem__), int)
+            for part in get_args(Part)
+        }
+        if learn_from_check:
+            self.parts["train"] = np.concatenate([self.parts["train"], self.parts["check"]])
+            self.parts["check"] = self.parts["check"][:0]
+        self.held_out = np.concatenate([self.parts[part] for part in HELD_OUT])
+        self.parity_images = self.parts["tuning"][:_PARITY_IMAGES]
+        # Read now: hours later, the drive that holds them may be gone.
+        self.parity_files = [read_file(dataset.samples[i].path) for i in self.parity_images]
+
+    def images(self, size: int, chosen: Indices) -> Subset:
+        return Subset(self._datasets[size], chosen)
+
+    def learned_hashes(self, size: int) -> list[str]:
+        dataset = self._datasets[size]
+        return [
+            kind[i]
+            for kind in (dataset.file_hashes, dataset.pixel_hashes)
+            for i in self.parts["train"]
+        ]
+
+    def by_part(
+        self, held_out: Iterable[Probabilities]
+    ) -> dict[Part, tuple[Probabilities, Indices]]:
+        """The members' answers, [members, images, classes], and the truth, by part."""
+        ends = np.cumsum([len(self.parts[part]) for part in HELD_OUT])
+        answers = np.split(np.stack(list(held_out)), ends[:-1], axis=1)
+        return {
+            part: (own, self.dataset.targets[self.parts[part]])
+            for part, own in zip(HELD_OUT, answers, strict=True)
+        }
+
+
+@contextmanager
+def open_material(
+    listing: Listing,
+    sizes: set[int],
+    intake: Intake,
+    progress: Progress,
+    *,
+    known: Mapping[str, Part] | None = None,
+    learn_from_check: bool = False,
+) -> Iterator[Material]:
+    """The largest size decides the check and the split, so that all members share them."""
+    side = max(sizes)
+    with ExitStack() as stack:
+        dataset = prepare(
+            listing,
+            Preprocessing(height=side, width=side, reading=intake.reading),
+            scratch=intake.scratch,
+            skip_bad=intake.skip_bad,
+            known=known or {},
+            on_progress=functools.partial(progress.update, "Reading images"),
+        )
+        datasets = {side: stack.enter_context(dataset)}
+        for note in dataset.notes:
+            progress.note(note)
+        for size in sizes - {side}:
+            datasets[size] = stack.enter_context(dataset.at_size(size, intake.scratch))
+        yield Material(datasets, learn_from_check=learn_from_check)

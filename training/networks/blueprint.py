@@ -1,0 +1,73 @@
+"""An architecture together with its starting weights."""
+
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+import safetensors
+import torch
+from torch import nn
+
+from polyvote.errors import TrainingError
+from polyvote.hashes import hash_file
+from training.activations import ACTIVATIONS, replace_activations
+from training.networks.architectures import find_architecture
+from training.recipes import Settings
+
+
+class Blueprint:
+    def __init__(self, architecture: str, weights: str) -> None:
+        """`weights` is `imagenet`, `none`, a repository on the hub, or a safetensors file."""
+        self.architecture = find_architecture(architecture)
+        source = self.architecture.hub_id if weights == "imagenet" else weights
+        if not source:
+            raise TrainingError(f"{architecture} has no pretrained weights; pass --weights none")
+        self._weights = None if source == "none" else _fetch_weights(source)
+        self.weights_hash = hash_file(self._weights) if self._weights else None
+
+    def build(self, settings: Settings, classes: int, seed: int) -> tuple[nn.Module, list[str]]:
+        """A network with a new last layer, and the activations that it drew. Seeds torch."""
+        torch.manual_seed(seed)
+        size, pool = settings.size, settings.activations
+        try:
+            network = self.architecture.build(classes, size, self._weights)
+            with torch.no_grad():
+                network.eval()(torch.zeros(1, 3, size, size))
+        except (RuntimeError, AssertionError, safetensors.SafetensorError) as error:
+            raise TrainingError(
+                f"cannot build {settings.architecture} for {size} px with the weights "
+                f"{settings.weights}: {str(error)[:300]}"
+            ) from error
+        if not pool:
+            return network, []
+        names = list(ACTIVATIONS) if "all" in pool else pool
+        return network, replace_activations(
+            network, size, pool=names, seed=seed, max_input=settings.max_input
+        )
+
+
+def head_parameters(network: Any) -> list[nn.Parameter]:
+    heads = network.get_classifier()  # distilled transformers have two
+    return [
+        p for head in (heads if isinstance(heads, tuple) else [heads]) for p in head.parameters()
+    ]
+
+
+def _fetch_weights(source: str) -> Path:
+    path = Path(source).expanduser()
+    if path.suffix == ".safetensors":
+        if not path.is_file():
+            raise TrainingError(f"there is no file {path}")
+        return path
+    if path.exists():
+        raise TrainingError(
+            f"{path} is not a .safetensors file. Other formats are pickles, which can run code; "
+            "convert it with safetensors.torch.save_file"
+        )
+    try:
+        return Path(huggingface_hub.hf_hub_download(source, "model.safetensors"))
+    except Exception as error:  # the hub's client raises its transport's errors too
+        raise TrainingError(
+            f"cannot download the weights {source} from the Hugging Face hub ({str(error)[:200]}). "
+            "Without a network, pass --weights FILE.safetensors"
+        ) from error

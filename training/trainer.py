@@ -1,0 +1,163 @@
+"""Makes one planned network: trains or perturbs it, scores it, and exports it."""
+
+import copy
+import time
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+from safetensors.torch import load_file
+from torch import nn
+
+from polyvote.arrays import Indices
+from polyvote.hashes import hash_bytes, hash_file
+from polyvote.manifest import Member
+from polyvote.metrics import log_loss
+from polyvote.onnx_check import Embedded
+from polyvote.preprocessing import Preprocessing
+from training.augmentations import augment
+from training.batches import Feed
+from training.export import check_export, export_onnx
+from training.fitting import Fitted, Length, fit, predict
+from training.hardware import Hardware
+from training.material import Material
+from training.networks import Blueprint
+from training.perturbations import add_kernel_noise, perturb, search_sigma
+from training.plans import Planned
+from training.recipes import ORIGINAL_PEP, Settings
+from training.workspace import Facts, Finished, Workspace
+
+_SIGMA_SEARCH_COPIES = 5
+
+
+class Blueprints:
+    """Fetches all starting weights at once, so that a wrong name shows before any training."""
+
+    def __init__(self, networks: Iterable[Planned]) -> None:
+        kinds = {(each.settings.architecture, each.settings.weights) for each in networks}
+        self._found = {kind: Blueprint(*kind) for kind in kinds}
+
+    def __getitem__(self, settings: Settings) -> Blueprint:
+        return self._found[settings.architecture, settings.weights]
+
+
+class Trainer:
+    def __init__(
+        self, material: Material, blueprints: Blueprints, hardware: Hardware, space: Workspace
+    ) -> None:
+        self._material, self._blueprints = material, blueprints
+        self._hardware, self._space = hardware, space
+        self._fingerprint = material.dataset.fingerprint
+        self._parents: set[str] = set()
+        self._sigmas: dict[Planned, float] = {}
+
+    def key(self, planned: Planned) -> str:
+        """The same for two plans exactly when they would give the same network."""
+        settings = planned.settings
+        start = self._blueprints[settings].weights_hash, self._preprocessing(settings)
+        facts = settings.model_dump(exclude={"weights"}), start, planned.seed, self._fingerprint
+        return hash_bytes(repr(facts).encode())[:20]
+
+    def take_stock(self, networks: list[Planned]) -> tuple[dict[str, Finished], list[Planned]]:
+        """What the workspace holds already, by key, and what is still to be made, each once."""
+        distinct = {self.key(planned): planned for planned in networks}
+        finished = {key: found for key in distinct if (found := self._space.load(key))}
+        unmade = (planned for key, planned in distinct.items() if key not in finished)
+        self._parents = {self.key(planned.parent) for planned in unmade if planned.parent}
+        # Its answers are no use to copies that are still to come: they need its weights.
+        for key in self._parents:
+            if not self._space.weights_path(key).exists():
+                finished.pop(key, None)
+        return finished, [planned for key, planned in distinct.items() if key not in finished]
+
+    def make(
+        self, planned: Planned, length: Length, on_step: Callable[[float], None], *, export: bool
+    ) -> Finished:
+        """Make a network that `take_stock` found missing, in the order that it gave."""
+        started, settings, material = time.monotonic(), planned.settings, self._material
+        network, details = self._start(planned)
+        fitted = Fitted(0, 0)
+        if length.epochs:
+            # A copy learns from the very images that its parent did.
+            seed = (planned.parent or planned).seed
+            plain = material.images(settings.size, material.parts["train"])
+            images = augment(plain, settings.augmentation, seed=seed, flips=settings.flips)
+            feed = Feed(images, self._preprocessing(settings), self._hardware.device)
+            tuning = self._feed(settings, material.parts["tuning"])
+            fitted = fit(
+                network, feed, tuning, settings, self._hardware, length, planned.seed, on_step
+            )
+        details |= {"epochs": round(fitted.epochs, 2), "augmentation": settings.augmentation}
+        held_out = predict(network, self._feed(settings, material.held_out), settings)
+        if self.key(planned) in self._parents:
+            self._space.save_weights(self.key(planned), network.state_dict())
+        member = self._export(planned, network, details) if export else None
+        spent = time.monotonic() - started
+        facts = Facts(seconds=spent, loop_seconds=fitted.seconds, details=details, member=member)
+        self._space.save(self.key(planned), finished := Finished(facts, held_out))
+        return finished
+
+    def _start(self, planned: Planned) -> tuple[nn.Module, dict[str, Any]]:
+        """The network before it learns, and what chance or a search decided about it."""
+        settings, parent = planned.settings, planned.parent
+        classes, seed = len(self._material.dataset.labels), (parent or planned).seed
+        network, activations = self._blueprints[settings].build(settings, classes, seed)
+        details: dict[str, Any] = {"activations": activations} if activations else {}
+        details["weights_sha256"] = self._blueprints[settings].weights_hash
+        if parent:
+            network.load_state_dict(load_file(self._space.weights_path(self.key(parent))))
+            details |= {"parent": parent.name, "perturbation": settings.perturbation}
+            if settings.perturbation == ORIGINAL_PEP:
+                details["sigma"] = self._sigma(parent, network)
+                add_kernel_noise(network, details["sigma"], planned.seed)
+            else:
+                perturb(network, settings.perturbation, planned.seed)
+        return network, details
+
+    def _sigma(self, parent: Planned, network: nn.Module) -> float:
+        tuning = self._feed(parent.settings, self._material.parts["tuning"])
+
+        def loss(sigma: float) -> float:
+            answers = []
+            for seed in range(_SIGMA_SEARCH_COPIES):
+                add_kernel_noise(noisy := copy.deepcopy(network), sigma, seed)
+                answers.append(predict(noisy, tuning, parent.settings))
+            return log_loss(np.mean(answers, axis=0), tuning.images.targets)
+
+        if parent not in self._sigmas:
+            self._sigmas[parent] = search_sigma(loss)
+        return self._sigmas[parent]
+
+    def _export(self, planned: Planned, network: nn.Module, details: dict[str, Any]) -> Member:
+        settings, material = planned.settings, self._material
+        expected = predict(network, self._feed(settings, material.parity_images, "cpu"), settings)
+        path = self._space.model_path(self.key(planned))
+        about = Embedded(
+            labels=material.dataset.labels, preprocessing=self._preprocessing(settings)
+        )
+        export_onnx(network, about, path)
+        member = Member(
+            name=planned.name,
+            sha256=hash_file(path),
+            **dict(about),
+            learned_from=self._space.save_hashes(material.learned_hashes(settings.size)),
+            architecture=settings.architecture,
+            seed=planned.seed,
+            details=details,
+        )
+        check_export(member, path, material.parity_files, expected)
+        return member
+
+    def _preprocessing(self, settings: Settings) -> Preprocessing:
+        architecture = self._blueprints[settings].architecture
+        return Preprocessing(
+            height=settings.size,
+            width=settings.size,
+            mean=architecture.mean,
+            std=architecture.std,
+            reading=self._material.dataset.preprocessing.reading,
+        )
+
+    def _feed(self, settings: Settings, chosen: Indices, device: str | None = None) -> Feed:
+        images = self._material.images(settings.size, chosen)
+        return Feed(images, self._preprocessing(settings), device or self._hardware.device)
