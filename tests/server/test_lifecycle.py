@@ -35,7 +35,13 @@ def upload(server, path, **form):
 
 def test_uploaded_members_become_a_served_ensemble(server, tmp_path):
     uploads = [
-        upload(server, colour_model(tmp_path / "a.onnx", 0.5), labels="red, green, blue"),
+        upload(
+            server,
+            colour_model(tmp_path / "a.onnx", 0.5),
+            labels="red, green, blue",
+            size="",
+            mean="",
+        ),
         upload(server, colour_model(tmp_path / "b.onnx", 0.7, (2, 1, 0)), labels="blue,green,red"),
     ]
     ids = [reply.json()["id"] for reply in uploads]

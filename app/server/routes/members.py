@@ -4,7 +4,7 @@ import asyncio
 import shutil
 import tempfile
 from pathlib import Path
-from typing import Annotated, Self
+from typing import Annotated, Any, Self
 
 from fastapi import APIRouter, File, UploadFile
 from pydantic import BaseModel, Field
@@ -34,13 +34,18 @@ class MemberList(BaseModel):
     members: list[MemberEntry]
 
 
+def _optional(description: str) -> Any:
+    # Without an empty example, /docs fills the field in with "string".
+    return Field(None, description=description, examples=[""])
+
+
 class NewMember(Record):
     file: UploadFile = Field(json_schema_extra={"format": "binary"})
-    labels: str | None = Field(None, description="a,b,c in the order of the outputs.")
-    size: int | None = Field(None, description="The input's side, if it is free.")
-    mean: str | None = Field(None, description="R,G,B on 0 to 1. By default, ImageNet's.")
-    std: str | None = Field(None, description="R,G,B on 0 to 1. By default, ImageNet's.")
-    resampling: str | None = Field(None, description="nearest, bilinear, bicubic or lanczos.")
+    labels: str | None = _optional("a,b,c in the order of the outputs.")
+    size: int | None = _optional("The input's side, if it is free.")
+    mean: str | None = _optional("R,G,B on 0 to 1. By default, ImageNet's.")
+    std: str | None = _optional("R,G,B on 0 to 1. By default, ImageNet's.")
+    resampling: str | None = _optional("nearest, bilinear, bicubic or lanczos.")
 
 
 @router.get("")
