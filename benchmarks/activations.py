@@ -10,7 +10,7 @@ import time
 from benchmarks.report import print_machine, print_table
 from polyvote.isolation import run_isolated
 
-BATCH, WARM_STEPS, STEPS = 30, 2, 4
+BATCH, WARM_STEPS, STEPS = 30, 1, 3
 # The cost depends on which activations land on the large early layers, so take several draws.
 SEEDS = 0, 1, 2
 

@@ -122,4 +122,4 @@ def _prelu(x: Tensor, slope: Tensor) -> Tensor:
 
 
 def _exporting() -> bool:
-    return torch.onnx.is_in_onnx_export()
+    return torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call, no-any-return]

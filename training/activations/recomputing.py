@@ -14,12 +14,12 @@ Formula = Callable[..., Tensor]
 
 _CPU_CHUNK_VALUES = 1 << 18
 # A GPU pays for each launch, so its chunks only bound the temporary memory.
-_GPU_CHUNK_VALUES = 1 << 24
+_GPU_CHUNK_VALUES = 1 << 23
 
 
 def recomputed(formula: Formula, x: Tensor, *coefficients: Tensor) -> Tensor:
     """`formula(x, *coefficients)`, worked out in the coefficients' type and returned in x's."""
-    return _Recomputed.apply(formula, x, *coefficients)  # type: ignore[no-any-return, no-untyped-call]
+    return _Recomputed.apply(formula, x, *coefficients)  # type: ignore[no-any-return]
 
 
 class _Recomputed(torch.autograd.Function):

@@ -2,7 +2,7 @@
 
 Every hat, wave and hinge is a sum of ramps, so those that share a knot merge into one `Clip`.
 Ramps also suit the engines. They need no large offsets, which bf16 would round, and no scalar
-operands, too many of which leave OpenVINO unable to compile a fused kernel for AVX2.
+operands, each of which takes one of the few registers that OpenVINO's fused kernels have.
 """
 
 import math
@@ -24,7 +24,9 @@ class Ramp:
     end: float
 
     def __call__(self, x: Tensor) -> Tensor:
-        return torch.relu(x) if self == POSITIVE else hardtanh(x, *sorted([0, self.end]))
+        if self == POSITIVE:
+            return torch.relu(x)
+        return hardtanh(x, min(0, self.end), max(0, self.end))
 
     def within(self, low: float, high: float) -> "Piece | None":
         """The simplest piece that equals this one from `low` to `high`, or None for zero."""
