@@ -36,7 +36,10 @@ def main(data, fold, flags, home):
     if not Registry(home).names():
         seen = write_csv(home / "seen.csv", (sample for sample in samples if sample.fold != fold))
         polyvote("train", seen, "--name", NAME, *flags)
-    [name] = Registry(home).names()
+    [entry] = Registry(home).describe_all()
+    name, manifest = entry.name, entry.versions[0]
+    epochs = [member.details["epochs"] for member in manifest.members]
+    print(f"Trained in {manifest.training.seconds:.0f} s; the members' epochs: {epochs}")
     evaluated = polyvote("evaluate", name, write_csv(home / "unseen.csv", unseen))
     offline = polyvote("predict", name, *(sample.path for sample in unseen))["predictions"]
     with serving(home, engine=()) as server:
@@ -46,9 +49,7 @@ def main(data, fold, flags, home):
     same = sum(a["label"] == b["label"] for a, b in zip(served, offline, strict=True))
     members = ", ".join(f"{member['accuracy']:.1%}" for member in evaluated["members"])
     print(f"Over HTTP: {right} of {len(unseen)} right, {right / len(unseen):.1%}")
-    print(
-        f"polyvote evaluate: {evaluated['accuracy']:.1%} of {evaluated['images']}; members {members}"
-    )
+    print(f"polyvote evaluate: {evaluated['accuracy']:.1%}; members {members}")
     print(f"Labels that are the same with and without the server: {same}")
 
 

@@ -9,7 +9,7 @@ NAME = "bench"
 SIZE = 224
 
 
-def make_ensemble(photos, folder, members=6):
+def make_ensemble(photos, folder, recipe):
     """Register it in `folder/home` and export it to `folder/export`, unless that is done."""
     home, export = folder / "home", folder / "export"
     if not export.exists():
@@ -17,7 +17,7 @@ def make_ensemble(photos, folder, members=6):
             (folder / "few" / label.name).mkdir(parents=True, exist_ok=True)
             for photo in sorted(label.iterdir())[:6]:
                 shutil.copy(photo, folder / "few" / label.name)
-        settings = f"--name {NAME} --members {members} --epochs 1 --size {SIZE}".split()
+        settings = f"--name {NAME} --recipe {recipe} --members 6 --epochs 1 --size {SIZE}".split()
         for command in (["train", folder / "few", *settings], ["export", NAME, "-o", export]):
             subprocess.run([*POLYVOTE, *command, "--home", home], check=True, stdout=sys.stderr)
     return home, export

@@ -2,7 +2,8 @@
 
 import math
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 from training.costs import Costs
 from training.fitting import Length
@@ -11,8 +12,8 @@ from training.recipes import Recipe
 from training.workspace import Facts
 
 _MOST_MEMBERS = 18  # the paper found little gain from more
-_FEWEST_MEMBERS = 3  # kept at the price of fewer epochs, down to this share of them:
-_LEAST_SHARE_OF_EPOCHS = 0.4
+_FEWEST_MEMBERS = 3  # worth giving up epochs for, down to:
+_FEWEST_EPOCHS = 3
 _SIZE_STEP = 32
 _AIM = 0.97  # of the limit, leaving room to register
 
@@ -22,32 +23,39 @@ class Budget:
     seconds: float
     started: float
     fill: bool
-    """Whether to use time that the recipe does not need, or only to cut the recipe short."""
+    """True for the user's own limit, which is used up. A recipe's ceiling only cuts it short."""
     fixed: frozenset[str]
     """Settings that the user named."""
+
+    def left(self) -> float:
+        return _AIM * self.seconds - (time.monotonic() - self.started)
+
+    def after(self, earlier_seconds: float) -> Self:
+        """The budget as training begins, less what an interrupted run has spent of it."""
+        # A ceiling leaves out reading the images, or a large data set would get no training.
+        started = self.started if self.fill else time.monotonic()
+        return replace(self, started=started - earlier_seconds)
 
     def plan(self, recipe: Recipe, costs: Costs) -> Recipe:
         """The recipe with the size and the number of members that the time allows."""
         if recipe.smallest_size and "size" not in recipe.vary:
-            recipe = recipe.model_copy(
-                update={"size": self._size(recipe, recipe.smallest_size, costs)}
-            )
+            size = self._size(recipe, recipe.smallest_size, costs)
+            recipe = recipe.model_copy(update={"size": size})
         if "members" in self.fixed:
             return recipe
 
-        def fits(members: int, share_of_epochs: float) -> bool:
+        def fits(members: int) -> bool:
             networks = _first(recipe, members)
-            saved = (1 - share_of_epochs) * sum(
-                costs.loop_seconds(n) for n in networks if not n.parent
-            )
-            return costs.seconds(networks) - saved <= self.seconds
+            needed = costs.seconds(networks)
+            if members <= _FEWEST_MEMBERS and "epochs" not in self.fixed:
+                for each in (each for each in networks if not each.parent):
+                    needed -= max(0, 1 - _FEWEST_EPOCHS / each.epochs) * costs.loop_seconds(each)
+            return needed <= self.seconds
 
-        most = max(recipe.members, _MOST_MEMBERS) if self.fill else recipe.members
-        least_share = 1 if "epochs" in self.fixed else _LEAST_SHARE_OF_EPOCHS
-        counts = [
-            n for n in range(2, most + 1) if fits(n, least_share if n <= _FEWEST_MEMBERS else 1)
-        ]
-        return recipe.model_copy(update={"members": max(counts, default=1)})
+        copied = recipe.perturbation != "none" or "perturbation" in recipe.vary
+        most = max(recipe.members, _MOST_MEMBERS if self.fill and not copied else 1)
+        members = max(filter(fits, range(2, most + 1)), default=1)
+        return recipe.model_copy(update={"members": members})
 
     def _size(self, recipe: Recipe, smallest: int, costs: Costs) -> int:
         """Images shrink before the fewest members lose epochs. Cost grows with the area."""
@@ -57,26 +65,35 @@ class Budget:
         return min(recipe.size, max(smallest, int(affordable / _SIZE_STEP) * _SIZE_STEP))
 
     def length(
-        self, remaining: list[Planned], costs: Costs, last: tuple[Planned, Facts] | None
+        self,
+        remaining: list[Planned],
+        costs: Costs,
+        last: tuple[Planned, Facts] | None,
+        *,
+        optional: bool,
     ) -> Length | None:
-        """How long the first of the remaining networks may train, or None to end without it."""
+        """How long the first of the remaining networks trains. None ends the run without it."""
         planned = remaining[0]
-        if planned.parent:
-            return Length(planned.epochs)
         # What the last network really cost beside its loop corrects the estimate for the rest.
         error = last[1].seconds - last[1].loop_seconds - costs.other_seconds(last[0]) if last else 0
-        left = _AIM * self.seconds - (time.monotonic() - self.started)
-        families = [index for index, each in enumerate(remaining) if not each.parent]
+        if planned.parent:
+            late = costs.seconds([planned]) + error > self.left() + (1 - _AIM) * self.seconds
+            return None if late and optional else Length(planned.epochs)
+
         # Where time has run short, later members are given up before this one is starved.
+        worthwhile = 0.1 if "members" in self.fixed else 0.5
+        families = [index for index, each in enumerate(remaining) if not each.parent]
         for end in reversed([*families[1:], len(remaining)]):
             kept = remaining[:end]
             loops = sum(costs.loop_seconds(each) for each in kept if not each.parent)
-            share = (left - (costs.seconds(kept) - loops) - error * len(kept)) / loops
-            if share >= _LEAST_SHARE_OF_EPOCHS / 2 or "members" in self.fixed:
+            share = (self.left() - (costs.seconds(kept) - loops) - error * len(kept)) / loops
+            if share * planned.epochs >= worthwhile:
                 break
         else:
-            if last:
+            if optional:
                 return None
+        if not (self.fill or optional):  # the only member is worth overrunning a ceiling for
+            share = max(share, _FEWEST_EPOCHS / planned.epochs)
         epochs = math.inf if self.fill and "epochs" not in self.fixed else planned.epochs
         return Length(epochs, max(share * costs.loop_seconds(planned), 1e-3))
 

@@ -17,6 +17,7 @@ from training.workspace import Workspace
 
 _FORWARD_SHARE = 0.35  # of a training step
 _HANDLING_S_PER_BYTE = 4e-8  # building, exporting, checking and storing a network
+_SIGMA_SEARCH_PASSES = 20  # 40 noisy copies, on the half of the held-out images that is for tuning
 _TIMING_S = 0.5
 
 
@@ -38,7 +39,7 @@ class Costs:
         held_out: int,
     ) -> None:
         """`learned` and `held_out` count images."""
-        self._blueprints, self._hardware, self._space = blueprints, hardware, space
+        self._blueprints, self.hardware, self.space = blueprints, hardware, space
         self.learned, self.held_out = learned, held_out
         # Kept with the run, so that a resumed one comes to the same plan.
         self._paces: dict[str, Pace] = {}
@@ -52,22 +53,23 @@ class Costs:
         """What a network costs however briefly it trains."""
         pace = self.pace(planned.settings)
         seen = self.learned * planned.passes / max(1, planned.epochs)
-        scoring = (min(seen, STATISTICS_IMAGES) + self.held_out) * pace.seconds_per_image
+        passes = 1 if planned.votes else _SIGMA_SEARCH_PASSES
+        scoring = (min(seen, STATISTICS_IMAGES) + passes * self.held_out) * pace.seconds_per_image
         return _FORWARD_SHARE * scoring + _HANDLING_S_PER_BYTE * pace.file_bytes
 
     def seconds(self, networks: list[Planned]) -> float:
         return sum(self.loop_seconds(each) + self.other_seconds(each) for each in networks)
 
     def pace(self, settings: Settings) -> Pace:
-        kind = f"{settings.architecture} {settings.size} {settings.activations}"
+        kind = f"{settings.architecture} {settings.size} {settings.activations} {self.hardware}"
         if kind not in self._paces:
             self._paces[kind] = self._time(settings)
-            self._space.write("paces", _PACES.dump_json(self._paces))
+            self.space.write("paces", _PACES.dump_json(self._paces))
         return self._paces[kind]
 
     def _time(self, settings: Settings) -> Pace:
         network, _ = self._blueprints[settings].build(settings, classes=2, seed=0)
-        stepper, device = Stepper(network.train(), settings, self._hardware), self._hardware.device
+        stepper, device = Stepper(network.train(), settings, self.hardware), self.hardware.device
         images = max(2, min(settings.batch_size, self.learned))
         inputs = torch.randn(images, 3, settings.size, settings.size, device=device)
         inputs = inputs.contiguous(memory_format=torch.channels_last)

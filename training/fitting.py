@@ -23,6 +23,10 @@ from training.stepping import Stepper
 STATISTICS_IMAGES = 2000
 
 
+class DivergedError(TrainingError):
+    """The loss is no longer a finite number."""
+
+
 @dataclass(frozen=True)
 class Length:
     """Training ends at whichever comes first, and the schedule is stretched to end with it."""
@@ -63,7 +67,7 @@ def fit(
                 break
         # Once an epoch only: reading the loss makes the host wait for a GPU.
         if not math.isfinite(loss.item()):
-            raise TrainingError("training diverged; try a lower --learning-rate")
+            raise DivergedError("training diverged")
         if settings.patience:
             best.consider(log_loss(predict(network, tuning, settings), tuning.images.targets))
         if progress == 1 or best.epochs_ago == settings.patience:

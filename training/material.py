@@ -14,6 +14,7 @@ from polyvote.files import read_file
 from polyvote.images import Reading
 from polyvote.preprocessing import Preprocessing
 from training.datasets import Dataset, Listing, Part, prepare
+from training.datasets.wording import some
 from training.imageset import Subset
 from training.progress import Progress
 
@@ -46,6 +47,15 @@ class Material:
         self.parity_images = self.parts["tuning"][:_PARITY_IMAGES]
         # Read now: hours later, the drive that holds them may be gone.
         self.parity_files = [read_file(dataset.samples[i].path) for i in self.parity_images]
+
+    @property
+    def counts(self) -> tuple[int, int]:
+        """Of the images to learn from, and of those held out."""
+        return len(self.parts["train"]), len(self.held_out)
+
+    def summary(self) -> str:
+        parts = [f"{len(found):,} {part}" for part, found in self.parts.items() if len(found)]
+        return f"Classes: {some(self.dataset.labels, 12)}. Images: {', '.join(parts)}."
 
     def images(self, size: int, chosen: Indices) -> Subset:
         return Subset(self._datasets[size], chosen)

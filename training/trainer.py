@@ -1,6 +1,8 @@
 """Makes one planned network: trains or perturbs it, scores it, and exports it."""
 
+import contextlib
 import copy
+import functools
 import time
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -18,7 +20,7 @@ from polyvote.preprocessing import Preprocessing
 from training.augmentations import augment
 from training.batches import Feed
 from training.export import check_export, export_onnx
-from training.fitting import Fitted, Length, fit, predict
+from training.fitting import DivergedError, Fitted, Length, fit, predict
 from training.hardware import Hardware
 from training.material import Material
 from training.networks import Blueprint
@@ -28,17 +30,19 @@ from training.recipes import ORIGINAL_PEP, Settings
 from training.workspace import Facts, Finished, Workspace
 
 _SIGMA_SEARCH_COPIES = 5
+_RATES_TO_TRY = 1, 0.3, 0.1
 
 
 class Blueprints:
     """Fetches all starting weights at once, so that a wrong name shows before any training."""
 
     def __init__(self, networks: Iterable[Planned]) -> None:
-        kinds = {(each.settings.architecture, each.settings.weights) for each in networks}
-        self._found = {kind: Blueprint(*kind) for kind in kinds}
+        self._find = functools.cache(Blueprint)
+        for planned in networks:
+            self._find(planned.settings.architecture, planned.settings.weights)
 
     def __getitem__(self, settings: Settings) -> Blueprint:
-        return self._found[settings.architecture, settings.weights]
+        return self._find(settings.architecture, settings.weights)
 
 
 class Trainer:
@@ -75,18 +79,7 @@ class Trainer:
     ) -> Finished:
         """Make a network that `take_stock` found missing, in the order that it gave."""
         started, settings, material = time.monotonic(), planned.settings, self._material
-        network, details = self._start(planned)
-        fitted = Fitted(0, 0)
-        if length.epochs:
-            # A copy learns from the very images that its parent did.
-            seed = (planned.parent or planned).seed
-            plain = material.images(settings.size, material.parts["train"])
-            images = augment(plain, settings.augmentation, seed=seed, flips=settings.flips)
-            feed = Feed(images, self._preprocessing(settings), self._hardware.device)
-            tuning = self._feed(settings, material.parts["tuning"])
-            fitted = fit(
-                network, feed, tuning, settings, self._hardware, length, planned.seed, on_step
-            )
+        network, details, fitted = self._learn(planned, length, on_step)
         details |= {"epochs": round(fitted.epochs, 2), "augmentation": settings.augmentation}
         held_out = predict(network, self._feed(settings, material.held_out), settings)
         if self.key(planned) in self._parents:
@@ -96,6 +89,33 @@ class Trainer:
         facts = Facts(seconds=spent, loop_seconds=fitted.seconds, details=details, member=member)
         self._space.save(self.key(planned), finished := Finished(facts, held_out))
         return finished
+
+    def _learn(
+        self, planned: Planned, length: Length, on_step: Callable[[float], None]
+    ) -> tuple[nn.Module, dict[str, Any], Fitted]:
+        if not length.epochs:
+            return *self._start(planned), Fitted(0, 0)
+        settings, parts = planned.settings, self._material.parts
+        # A copy learns from the very images that its parent did.
+        plain, seed = (
+            self._material.images(settings.size, parts["train"]),
+            (planned.parent or planned).seed,
+        )
+        images = augment(plain, settings.augmentation, seed=seed, flips=settings.flips)
+        feed = Feed(images, self._preprocessing(settings), self._hardware.device)
+        tuning = self._feed(settings, parts["tuning"])
+        # One unlucky draw of activations must not cost a run all its other members.
+        for rate in (settings.learning_rate * factor for factor in _RATES_TO_TRY):
+            network, details = self._start(planned)
+            gentler = settings.model_copy(update={"learning_rate": rate})
+            with contextlib.suppress(DivergedError):
+                fitted = fit(
+                    network, feed, tuning, gentler, self._hardware, length, planned.seed, on_step
+                )
+                return network, details | {"learning_rate": rate}, fitted
+        raise DivergedError(
+            f"{planned.name} diverged even at a rate of {rate:g}; lower --learning-rate"
+        )
 
     def _start(self, planned: Planned) -> tuple[nn.Module, dict[str, Any]]:
         """The network before it learns, and what chance or a search decided about it."""

@@ -15,6 +15,9 @@ from app.cli.train import RECIPES, DataFlags, RecipeChanges, RunFlags, require_t
 if TYPE_CHECKING:
     from training.comparison import Comparison
 
+_COLUMNS = ["result", "data", "recipe", "fusion", "members", "networks", "images", "seconds"]
+_COLUMNS += ["accuracy", "euc", "against", "difference", "low", "high", "p_value"]
+
 
 def compare(
     data: Annotated[list[Path], typer.Argument(metavar="DATA...", help="One data set or several.")],
@@ -43,19 +46,46 @@ def compare(
     if as_json:
         print_json(found)
     elif as_csv:
-        csv.writer(sys.stdout, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n").writerows(
-            _rows(found)
-        )
+        _print_csv(found)
     else:
         _print_tables(found)
 
 
-def _rows(found: "Comparison") -> Iterator[tuple[str | float, ...]]:
-    yield "data", "recipe", "fusion", "networks", "images", "accuracy", "euc", "seconds"
+def _print_csv(found: "Comparison") -> None:
+    writer = csv.DictWriter(
+        sys.stdout,
+        _COLUMNS,
+        extrasaction="ignore",
+        quoting=csv.QUOTE_NONNUMERIC,
+        lineterminator="\n",
+    )
+    writer.writeheader()
+    for row in _rows(found):
+        texts = {
+            key: spreadsheet_text(value) for key, value in row.items() if isinstance(value, str)
+        }
+        writer.writerow(row | texts)
+
+
+def _rows(found: "Comparison") -> Iterator[dict[str, object]]:
+    def ends(interval: tuple[float, float] | None) -> dict[str, object]:
+        return dict(zip(("low", "high"), interval or (), strict=False))
+
     for each in found.results:
-        names = spreadsheet_text(each.data), spreadsheet_text(each.recipe)
         for rule, score in each.rules.items():
-            yield *names, rule, each.networks, each.images, score.accuracy, score.euc, each.seconds
+            yield {
+                "result": "rule",
+                **dict(each),
+                "fusion": rule,
+                **dict(score),
+                **ends(score.accuracy_interval),
+            }
+        for members, accuracy in enumerate(each.accuracy_by_members, 1):
+            about = {"data": each.data, "recipe": each.recipe, "fusion": "mean"}
+            yield {"result": "members", **about, "members": members, "accuracy": accuracy}
+    for test in ("bootstrap", "wilcoxon"):
+        for difference in getattr(found, test):
+            yield {"result": test, **dict(difference), **ends(difference.interval)}
 
 
 def _print_tables(found: "Comparison") -> None:
@@ -68,7 +98,11 @@ def _print_tables(found: "Comparison") -> None:
                 each.recipe,
                 each.networks,
                 f"{each.seconds:.0f}",
-                *(f"{100 * score.accuracy:.1f} ({score.euc:.2f})" for score in each.rules.values()),
+                *(
+                    f"{100 * score.accuracy:.1f}"
+                    + ("" if score.euc is None else f" ({score.euc:.2f})")
+                    for score in each.rules.values()
+                ),
             )
             for each in found.results
         ),

@@ -38,6 +38,7 @@ class RecipeChanges:
     activations: str | None = setting(None, "`all`, or those to draw from, as in relu,melu4.")
     perturbation: str | None = setting(None, "none, dout, dcta, dctb, pepa, pepb or pep.")
     copies: int | None = setting(None, "Perturbed copies of each network.")
+    fusion: str | None = setting(None, "The ensemble's own fusion rule.")
 
     def given(self) -> dict[str, Any]:
         values = asdict(self) | {"activations": parse_list(self.activations, str, "activations")}
@@ -90,7 +91,6 @@ def train(
     run: RunFlags,
     intake: DataFlags,
     home: Home,
-    fusion: Annotated[str | None, typer.Option(help="The version's fusion rule.")] = None,
     promote: Promote = False,
     as_json: Json = False,
 ) -> None:
@@ -103,7 +103,7 @@ def train(
     job = pipeline.Job(
         data=data,
         name=name,
-        recipe=find_recipe(flags.recipe, fusion=fusion, **changes.given()),
+        recipe=find_recipe(flags.recipe, **changes.given()),
         seed=run.seed,
         reading=reading,
         device=run.device,

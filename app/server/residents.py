@@ -1,9 +1,11 @@
 """The versions that are in memory, within a budget."""
 
 import asyncio
+import contextlib
 import copy
 import logging
 import time
+from collections.abc import AsyncIterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -14,7 +16,7 @@ from app.server.monitoring import Monitor
 from app.settings import MEBIBYTE, Limits
 from app.summaries import LoadState
 from polyvote.ensemble import Ensemble
-from polyvote.errors import ConflictError, PolyvoteError
+from polyvote.errors import ConflictError, EngineError, PolyvoteError
 from polyvote.machine import usable_cores, usable_memory_bytes
 from polyvote.manifest import Bundle
 from polyvote.options import EngineOptions
@@ -61,13 +63,23 @@ class Residents:
             return LoadState(state="failed", error=Problem.of(failure[0]))
         return LoadState()
 
-    async def load(self, stored: StoredVersion, replaces: int | None, *, insist: bool) -> None:
-        """Load and warm. The version that it `replaces` stays, in case this one fails.
+    @contextlib.asynccontextmanager
+    async def holding(
+        self, stored: StoredVersion, replaces: int | None, *, insist: bool
+    ) -> AsyncIterator[None]:
+        """Load and warm a version, and keep the next load from evicting it before it is routed.
 
-        Unless told to `insist`, it answers with a recent failure instead of trying again.
+        The version that it `replaces` stays, in case this one fails. Unless told to `insist`, it
+        answers with a recent failure instead of trying again.
         """
-        if stored.id in self.loaded:
-            return
+        if stored.id not in self.loaded:
+            await self._load_in_turn(stored, replaces, insist)
+        with self.loaded[stored.id].in_use():
+            yield
+
+    async def _load_in_turn(
+        self, stored: StoredVersion, replaces: int | None, insist: bool
+    ) -> None:
         error, when = self._failures.get(stored.id, (None, 0.0))
         # Too little memory costs nothing to find out again, and may have passed.
         lasts = time.monotonic() - when < RETRY_AFTER_FAILURE_S
@@ -84,11 +96,13 @@ class Residents:
             estimate = _estimate_bytes(stored.bundle)
             await self._make_room(name, estimate, replaces)
             opened = await asyncio.to_thread(self._open, stored.bundle, estimate)
-        except PolyvoteError as error:
+        except Exception as cause:
+            known = isinstance(cause, PolyvoteError)
+            error = cause if isinstance(cause, PolyvoteError) else EngineError(repr(cause))
             if stored.id not in self._failures:
-                logger.error("%s failed to load: %s", name, error)
+                logger.error("%s failed to load: %s", name, error, exc_info=not known)
             self._failures[stored.id] = copy.copy(error), time.monotonic()
-            raise
+            raise copy.copy(error) from cause
         finally:
             self._loading = None
         self._failures.pop(stored.id, None)

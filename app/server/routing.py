@@ -60,8 +60,8 @@ class Routing:
     async def load(self, reference: Reference, *, insist: bool = True) -> None:
         """Load what the registry says that the reference stands for, and route to it."""
         stored = await self._resolve(reference)
-        await self._residents.load(stored, self._routes.get(reference), insist=insist)
-        async with self._switching:
+        replaces = self._routes.get(reference)
+        async with self._residents.holding(stored, replaces, insist=insist), self._switching:
             if (await self._resolve(reference)).id == stored.id:  # it may have moved meanwhile
                 self._point(reference, stored.id)
 
@@ -71,8 +71,8 @@ class Routing:
         if number is None:
             number = await asyncio.to_thread(self._registry.rollback_target, name, target)
         stored = await self._resolve(Reference(name, number))
-        await self._residents.load(stored, self._routes.get(alias), insist=True)
-        async with self._switching:
+        replaces = self._routes.get(alias)
+        async with self._residents.holding(stored, replaces, insist=True), self._switching:
             move = self._registry.move_alias
             await asyncio.to_thread(move, name, target, number, rollback=rollback)
             self._point(alias, stored.id)

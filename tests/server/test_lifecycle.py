@@ -1,4 +1,5 @@
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -150,6 +151,16 @@ def test_the_longest_idle_version_makes_room(registry, tmp_path):
         refused = server.predict(picture(RED), ensemble="vast")
         assert (refused.status_code, refused.json()["error"]["code"]) == (503, "memory_budget")
         assert server.states("c") == ["loaded"]
+
+
+def test_versions_that_do_not_fit_together_do_not_evict_each_other_for_ever(registry, tmp_path):
+    for name in "ab":
+        registry.add_version(colour_bundle(tmp_path, name))
+    with serving(registry.home, "--memory-budget-mb", 12) as server, ThreadPoolExecutor() as pool:
+        replies = pool.map(
+            lambda name: server.predict(picture(RED), ensemble=name, timeout_s=20), "ab"
+        )
+        assert sorted(reply.status_code for reply in replies) in ([200, 200], [200, 503])
 
 
 def test_an_empty_registry_is_ready_and_serves_its_first_ensemble_unnamed(registry, tmp_path):

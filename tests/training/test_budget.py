@@ -8,7 +8,6 @@ from training.budget import Budget
 from training.costs import Costs, Pace
 from training.plans import plan_networks
 from training.recipes import find_recipe
-from training.workspace import Facts
 
 
 class KnownCosts(Costs):
@@ -44,22 +43,38 @@ def test_size_and_members_follow_the_time(seconds, fill, given, size, members):
     assert (planned.size, planned.members) == (size, members)
 
 
+def two_members(recipe="default", **changes):
+    return plan_networks(find_recipe(recipe, size=128, members=2, **changes), seed=0)
+
+
+def length(budget, networks, optional=False):
+    return budget.length(networks, KnownCosts(), None, optional=optional)
+
+
 def test_the_time_left_is_shared_between_the_members_left():
-    networks = plan_networks(find_recipe("default", size=128, members=2), seed=0)
-    length = budget(300, spent=91).length(networks, KnownCosts(), None)
-    assert (length.epochs, length.seconds) == (math.inf, pytest.approx(100 - 3.5, abs=0.5))
-    assert budget(300, fill=False).length(networks, KnownCosts(), None).epochs == 8
+    first = length(budget(300, spent=91), two_members())
+    assert (first.epochs, first.seconds) == (math.inf, pytest.approx(100 - 3.5, abs=0.5))
+    assert length(budget(300, fill=False), two_members()).epochs == 8
 
 
-def test_a_member_is_given_up_rather_than_left_untrained():
-    first, second = plan_networks(find_recipe("default", size=128, members=2), seed=0)
-    last = first, Facts(seconds=100, loop_seconds=90, details={}, member=None)
-    assert budget(300, spent=280).length([second], KnownCosts(), last) is None
-    assert budget(300, spent=280, members=2).length([second], KnownCosts(), last).seconds > 0
+@pytest.mark.parametrize("given", [{}, {"members": 2}])
+def test_a_network_is_given_up_rather_than_left_untrained_or_late(given):
+    late = budget(300, spent=290, **given)
+    assert length(late, two_members()[1:], optional=True) is None
+    assert length(late, two_members("pep-all")[1:], optional=True) is None
+
+
+def test_a_recipes_ceiling_leaves_out_reading_and_starves_no_only_member():
+    assert budget(300, fill=False, spent=5000).after(100).left() == pytest.approx(191, abs=0.5)
+    assert length(budget(1, fill=False), two_members()).seconds == pytest.approx(30)
+
+
+def test_the_mixed_recipe_keeps_its_three_architectures():
+    assert budget(30).plan(find_recipe("mixed"), KnownCosts()).members == 3
 
 
 def test_a_time_limit_ends_with_a_registered_ensemble(cli, data):
     printed = cli("train", data, "--name", "t", *TINY, "--time-limit", 6, "--json")
-    assert "That needs about 0:00:06" in printed.err
-    assert printed.json()["training"]["settings"]["time_limit_s"] == 6
-    assert all(member["details"]["epochs"] > 0 for member in printed.json()["members"])
+    assert "planned to fit the time" in printed.err
+    settings, members = printed.json()["training"]["settings"], printed.json()["members"]
+    assert (settings["time_limit_s"], settings["members"]) == (6, len(members))

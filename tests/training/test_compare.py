@@ -25,7 +25,7 @@ def held_out_of(fold):
 
 def test_recipes_share_networks_and_a_second_run_trains_nothing(cli, data, home):
     first = cli("compare", data, "--recipe", "re", "--recipe", "pep-all", *QUICK, "--json")
-    assert first.err.count("4 networks to make, 0 made before") == 2
+    assert first.err.count("4 networks to make") == 2
     re, pep = first.json()["results"]
     assert (re["networks"], pep["networks"], re["images"], re["folds"]) == (2, 4, 60, 2)
     assert list(re["rules"]) == ["mean", "weighted", "majority", "ridge", "irv", "stv"]
@@ -36,8 +36,9 @@ def test_recipes_share_networks_and_a_second_run_trains_nothing(cli, data, home)
     assert not list(home.rglob("*.safetensors"))
 
     again = cli("compare", data, "--recipe", "pep-all", *QUICK, "--csv")
-    assert again.err.count("0 networks to make") == 2
-    rows = list(csv.DictReader(io.StringIO(again.out)))
+    assert "to make" not in again.err
+    *rows, one, two = csv.DictReader(io.StringIO(again.out))
+    assert [float(row["accuracy"]) for row in (one, two)] == pep["accuracy_by_members"]
     assert {row["fusion"]: float(row["euc"]) for row in rows} == {
         r: s["euc"] for r, s in pep["rules"].items()
     }
@@ -67,6 +68,30 @@ def test_given_folds_and_a_given_test_split_are_kept(data, tmp_path):
     write_tinted(tmp_path / "split" / "test", per_class=2, seed=1)
     [only] = make_folds(list_samples(tmp_path / "split"), 5).values()
     assert len(held_out_of(only)) == 6
+
+
+def test_folds_leave_a_given_test_split_alone(data):
+    rows = [
+        f"{p},{p.parent.name},{n % 2},{'' if n % 5 else 'test'}"
+        for n, p in enumerate(data.glob("*/*"))
+    ]
+    (table := data.with_suffix(".csv")).write_text("\n".join(["path,label,fold,split", *rows]))
+    assert [len(fold.samples) for fold in make_folds(list_samples(table), 5).values()] == [48, 48]
+
+
+def test_a_group_that_spans_given_folds_is_reported(cli, data):
+    rows = [f"{p},{p.parent.name},{n % 2},{n // 2}" for n, p in enumerate(data.glob("*/*"))]
+    (table := data.with_suffix(".csv")).write_text("\n".join(["path,label,fold,group", *rows]))
+    assert "group" in cli("compare", table, "--recipe", "re", *QUICK, fails=True).err
+
+
+def test_a_fold_of_one_class_has_an_accuracy_but_no_euc():
+    answers = np.array([[[0.9, 0.1], [0.2, 0.8]]])
+    trial = Trial(
+        "d", "r", "mean", (answers, np.array([0, 1])), (answers, np.array([0, 0])), [1], 1
+    )
+    score = summarise([trial]).results[0].rules["mean"]
+    assert (score.accuracy, score.euc) == (0.5, None)
 
 
 def test_the_bootstrap_agrees_with_scipys():

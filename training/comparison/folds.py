@@ -12,17 +12,18 @@ from training.datasets import Listing, Sample
 
 def make_folds(listing: Listing, count: int) -> dict[str, Listing]:
     """The user's own folds, or else their test split, or else `count` stratified folds."""
-    samples = listing.samples
+    # A given test split is never learned from, so it takes no part in folds.
+    samples = tuple(sample for sample in listing.samples if sample.split != "test")
     given = [sample.fold for sample in samples]
     if any(given) and not all(given):
         raise DataError(f"{samples[given.index(None)].path} has no fold, though other rows do")
-    if not any(given) and any(sample.split == "test" for sample in samples):
+    if not any(given) and len(samples) < len(listing.samples):
         return {"test": listing}
     folds = [str(fold) for fold in given] if any(given) else _stratified(samples, count)
 
     def testing(name: str) -> Listing:
         marked = (
-            dataclasses.replace(sample, split="test" if fold == name else None)
+            dataclasses.replace(sample, split="test" if fold == name else "train")
             for sample, fold in zip(samples, folds, strict=True)
         )
         return dataclasses.replace(listing, samples=tuple(marked))

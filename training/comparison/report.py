@@ -35,7 +35,8 @@ class Trial:
 class Score(Record):
     accuracy: float
     accuracy_interval: tuple[float, float]
-    euc: float
+    euc: float | None
+    """Over the folds that test more than one class."""
 
 
 class Result(Record):
@@ -104,13 +105,13 @@ def _score(folds: list[Trial]) -> tuple[Result, NDArray[np.bool_]]:
             fusion.fuse(fold.test[0], rule) for fusion, fold in zip(fusions, folds, strict=True)
         ]
         right[rule] = np.concatenate([each.winners for each in fused]) == truth
-        eucs = [
-            euc(each.probabilities, fold.test[1]) for each, fold in zip(fused, folds, strict=True)
-        ]
+        tested = zip(fused, (fold.test[1] for fold in folds), strict=True)
+        eucs = [euc(each.probabilities, wanted) for each, wanted in tested if np.ptp(wanted)]
         accuracy = float(right[rule].mean())
-        interval = wilson_interval(accuracy, len(truth))
         scores[rule] = Score(
-            accuracy=accuracy, accuracy_interval=interval, euc=float(np.mean(eucs))
+            accuracy=accuracy,
+            accuracy_interval=wilson_interval(accuracy, len(truth)),
+            euc=float(np.mean(eucs)) if eucs else None,
         )
 
     def accuracy_of_first(networks: int) -> float:

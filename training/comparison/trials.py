@@ -1,25 +1,26 @@
 """Trains every recipe on every fold, making no network twice."""
 
-import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from polyvote.errors import InvalidInputError
+from polyvote.hashes import hash_bytes, hash_file
 from polyvote.options import Device
 from registry import storage_errors
 from training.comparison.folds import make_folds
 from training.comparison.report import Comparison, Trial, summarise
+from training.costs import Costs
 from training.datasets import Listing, list_samples
 from training.datasets.wording import count
-from training.fitting import Length
-from training.hardware import set_up_hardware
+from training.hardware import Hardware, set_up_hardware
+from training.making import Making
 from training.material import Intake, Material, open_material
 from training.plans import Planned, plan_networks
 from training.progress import Progress
 from training.recipes import Recipe
 from training.trainer import Blueprints, Trainer
-from training.workspace import Finished, Workspace, open_workspace
+from training.workspace import Finished, open_workspace
 
 
 @dataclass(frozen=True)
@@ -46,17 +47,19 @@ def compare(contest: Contest, intake: Intake, progress: Progress) -> Comparison:
         for name, fold in _folds(data, contest).items()
     }
 
-    trials = []
-    for (data, name), listing in folds.items():
+    progress.note(f"Comparing {count(len(plans), 'recipe')} on {count(len(folds), 'fold')}.")
+    cache, trials = intake.scratch / "cache" / "compare", []
+    for number, ((data, name), listing) in enumerate(folds.items(), 1):
         # A comparison reports on the test fold, so it has no use for a check split.
         with open_material(listing, sizes, intake, progress, learn_from_check=True) as material:
-            folder = intake.scratch / "cache" / "compare" / material.dataset.fingerprint[:20]
-            with (
-                storage_errors(intake.scratch),
-                open_workspace(folder, progress, keep=True) as space,
-            ):
+            folder = cache / _cache_name(material, hardware)
+            stage = f"{data}, fold {name} ({number} of {len(folds)})"
+            with storage_errors(cache), open_workspace(folder, progress, keep=True) as space:
                 trainer = Trainer(material, blueprints, hardware, space)
-                finished = _make_all(networks, trainer, space, f"{data}, fold {name}", progress)
+                costs = Costs(blueprints, hardware, space, *material.counts)
+                finished = Making(trainer, costs, progress, stage, export=False).make(networks)
+                for key in finished:  # the answers are small, and stay for the next comparison
+                    space.weights_path(key).unlink(missing_ok=True)
             for recipe in contest.recipes:
                 made = {planned: finished[trainer.key(planned)] for planned in plans[recipe.name]}
                 trials.append(_trial(data, recipe, made, material))
@@ -70,27 +73,10 @@ def _folds(data: Path, contest: Contest) -> dict[str, Listing]:
     return {name: fold for name, fold in folds.items() if name in (contest.only_folds or folds)}
 
 
-def _make_all(
-    networks: list[Planned], trainer: Trainer, space: Workspace, stage: str, progress: Progress
-) -> dict[str, Finished]:
-    finished, missing = trainer.take_stock(networks)
-    progress.note(
-        f"{stage}: {count(len(missing), 'network')} to make, {len(finished)} made before."
-    )
-    shares = [planned.passes + 0.5 for planned in missing]
-
-    def report(index: int, share: float) -> None:
-        progress.update(stage, sum(shares[:index]) + share * shares[index], sum(shares))
-
-    for index, planned in enumerate(missing):
-        report(index, 0)
-        on_step = functools.partial(report, index)
-        finished[trainer.key(planned)] = trainer.make(
-            planned, Length(planned.epochs), on_step, export=False
-        )
-    for key in finished:  # the answers are small, and stay for the next comparison
-        space.weights_path(key).unlink(missing_ok=True)
-    return finished
+def _cache_name(material: Material, hardware: Hardware) -> str:
+    """Answers outlive a run, so a change to the training code must not find them."""
+    code = [hash_file(path) for path in sorted(Path(__file__).parents[1].rglob("*.py"))]
+    return hash_bytes(repr((material.dataset.fingerprint, hardware, code)).encode())[:20]
 
 
 def _trial(data: str, recipe: Recipe, made: dict[Planned, Finished], material: Material) -> Trial:
