@@ -13,13 +13,15 @@ from app.settings import Limits, ServerSettings
 from polyvote.options import EngineOptions
 
 _NAME = "demo-digits"
-# Small enough for two cores. A mirrored digit is not that digit.
 _CHANGES = {
-    "architecture": "resnet18.a1_in1k",
+    "architecture": "resnet18.a1_in1k",  # small enough for two cores
     "members": 3,
     "size": 32,
-    "epochs": 4,
-    "flips": False,
+    "epochs": 3,
+    "flips": False,  # a mirrored digit is not that digit
+    "optimiser": "adam",  # these starting weights learn slowly under SGD
+    "learning_rate": 0.001,
+    "head_rate_factor": 1,
 }
 
 
