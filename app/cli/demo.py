@@ -17,7 +17,7 @@ _CHANGES = {
     "architecture": "resnet18.a1_in1k",  # small enough for two cores
     "members": 3,
     "size": 32,
-    "epochs": 3,
+    "epochs": 4,
     "flips": False,  # a mirrored digit is not that digit
     "optimiser": "adam",  # these starting weights learn slowly under SGD
     "learning_rate": 0.001,
