@@ -1,7 +1,7 @@
 """Decides whether an ONNX file from outside is a working classifier, and describes it."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,7 @@ from google.protobuf.message import DecodeError, Message
 
 from polyvote.arrays import Floats, softmax
 from polyvote.engines import REFERENCE, Plan, Slot
-from polyvote.errors import EngineError, ModelError, NotFoundError
+from polyvote.errors import ModelError, NotFoundError
 from polyvote.hashes import hash_file
 from polyvote.isolation import CrashError, run_isolated
 from polyvote.manifest import Labels, Member
@@ -46,16 +46,16 @@ class Stated(Record):
 def describe_model(path: Path, stated: Stated, filename: str | None = None) -> Member:
     """Check a bare ONNX file and make a member of it. Raises `ModelError`."""
     shown = filename or path.name
-    return _isolated(functools.partial(_describe, path, stated, name_from(Path(shown).stem)), shown)
+    call = functools.partial(_describe, path, stated, name_from(Path(shown).stem))
+    return _isolated(call, path, shown)
 
 
 def check_member(path: Path, member: Member) -> None:
     """Check a file against the description that came with it. Raises `ModelError`."""
-    _isolated(functools.partial(_confirm, path, member), path.name)
+    _isolated(functools.partial(_confirm, path, member), path, path.name)
 
 
-def _isolated(call: "functools.partial[Member]", shown: str) -> Member:
-    path = call.args[0]
+def _isolated(call: Callable[[], Member], path: Path, shown: str) -> Member:
     if not path.is_file():
         raise NotFoundError(f"there is no file {path}")
     memory = _TRIAL_MEMORY_BYTES + 4 * path.stat().st_size
@@ -148,12 +148,10 @@ def _trial_run(
     images = np.stack([preprocessing.resize(probe) for probe in synthetic_probes(3)])
     batch = preprocessing.normalise(images)
     slot = Slot(path, preprocessing.height, preprocessing.width, max_images=len(batch), streams=1)
-    REFERENCE.precisions()
+    REFERENCE.precisions()  # outside the `try`: a missing runtime is not the model's fault
     try:
         run = REFERENCE.load(slot, Plan.reference(cores=1, members=1))
         together, alone = run(batch), run(batch[:1])
-    except EngineError:
-        raise
     except Exception as error:  # ONNX Runtime's errors share no narrower base
         raise ModelError(f"cannot run: {str(error)[:300]}") from error
 

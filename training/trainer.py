@@ -96,11 +96,8 @@ class Trainer:
         if not length.epochs:
             return *self._start(planned), Fitted(0, 0)
         settings, parts = planned.settings, self._material.parts
-        # A copy learns from the very images that its parent did.
-        plain, seed = (
-            self._material.images(settings.size, parts["train"]),
-            (planned.parent or planned).seed,
-        )
+        plain = self._material.images(settings.size, parts["train"])
+        seed = (planned.parent or planned).seed  # a copy learns from its parent's very images
         images = augment(plain, settings.augmentation, seed=seed, flips=settings.flips)
         feed = Feed(images, self._preprocessing(settings), self._hardware.device)
         tuning = self._feed(settings, parts["tuning"])
