@@ -20,10 +20,10 @@ test: install
 demo: install
 	$(BIN)/polyvote demo
 
-# PHOTOS is a folder of class folders with 500 x 500 JPEGs.
+# DATA has train/ and test/, with class folders of 500 x 500 JPEGs.
 benchmark: install
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[bench]"
-	$(BIN)/python -m benchmarks "$(PHOTOS)"
+	$(BIN)/python -m benchmarks "$(DATA)"
 
 format: install
 	$(BIN)/ruff format .

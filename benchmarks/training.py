@@ -6,11 +6,10 @@ import tempfile
 import time
 from pathlib import Path
 
-from benchmarks.members import SIZE
 from benchmarks.report import print_machine, print_table
 from polyvote.isolation import run_isolated
 
-BATCH, WARM_STEPS, STEPS = 30, 2, 4
+SIZE, BATCH, WARM_STEPS, STEPS = 224, 30, 2, 4
 
 
 def rate(step_ends):
@@ -54,7 +53,8 @@ def polyvote_loop(photos):
     from training.networks import Blueprint
     from training.recipes import find_recipe
 
-    hardware, recipe, ends = set_up_hardware("cpu"), find_recipe("default", size=SIZE), []
+    # The same work as the plain loop's, without the short cuts that `default` takes.
+    hardware, recipe, ends = set_up_hardware("cpu"), find_recipe("re", augmentation="flips"), []
     preprocessing = Preprocessing(height=SIZE, width=SIZE)
     with prepare(list_samples(photos), preprocessing, scratch=Path(tempfile.gettempdir())) as data:
         images = Subset(data, data.indices("train")[: BATCH * (WARM_STEPS + STEPS)])

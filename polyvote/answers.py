@@ -7,7 +7,7 @@ import numpy as np
 from polyvote.arrays import Probabilities
 from polyvote.errors import PolyvoteError
 from polyvote.manifest import Manifest
-from polyvote.replies import Failure, Prediction, Problem, Vote
+from polyvote.replies import Failure, Prediction, Problem
 
 Outcome = Probabilities | PolyvoteError
 """One image's [members, classes], or what stopped it."""
@@ -35,20 +35,32 @@ def _predictions(
     manifest: Manifest, named: list[tuple[str, Probabilities]], rule: str | None, top_k: int | None
 ) -> Iterator[Prediction]:
     labels, names = manifest.labels, manifest.member_names
-    fused = manifest.fusion.fuse(np.stack([own for _, own in named], axis=1), rule)
-    for (filename, own), row, winner in zip(named, *fused, strict=True):
-        votes, confidences = own.argmax(axis=1).tolist(), own.max(axis=1).tolist()
-        shown = _likeliest(row, winner, top_k) if top_k else list(range(len(labels)))
-        yield Prediction(
-            filename=filename,
-            label=labels[winner],
-            confidence=row[winner],
-            agreement=votes.count(winner) / len(votes),
-            probabilities={labels[i]: p for i, p in zip(shown, row[shown].tolist(), strict=True)},
-            votes=[
-                Vote(member=name, label=labels[vote], confidence=confidence)
-                for name, vote, confidence in zip(names, votes, confidences, strict=True)
-            ],
+    members = np.stack([own for _, own in named], axis=1)
+    fused = manifest.fusion.fuse(members, rule)
+    choices, confidences = members.argmax(axis=2).T.tolist(), members.max(axis=2).T.tolist()
+    for index, (filename, _) in enumerate(named):
+        row, winner = fused.probabilities[index], fused.winners[index]
+        votes = [
+            {"member": name, "label": labels[choice], "confidence": confidence}
+            for name, choice, confidence in zip(
+                names, choices[index], confidences[index], strict=True
+            )
+            if confidence  # none for a member that adaptive mode did not ask
+        ]
+        if top_k:
+            shares = {labels[i]: row[i] for i in _likeliest(row, winner, top_k)}
+        else:
+            shares = dict(zip(labels, row.tolist(), strict=True))
+        yield Prediction.model_validate(
+            {
+                "filename": filename,
+                "label": labels[winner],
+                "confidence": row[winner],
+                "agreement": sum(vote["label"] == labels[winner] for vote in votes) / len(votes),
+                "probabilities": shares,
+                "votes": votes,
+                "stopped_early": len(votes) < len(names),
+            }
         )
 
 

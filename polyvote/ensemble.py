@@ -14,14 +14,14 @@ from polyvote.answers import Outcome, make_answers
 from polyvote.arrays import Pixels
 from polyvote.engines.choice import choose_plan
 from polyvote.engines.pool import MemberPool, Outputs, Prepared
-from polyvote.errors import EngineError, ImageError, InferenceError, InvalidInputError
+from polyvote.errors import ImageError, InferenceError, InvalidInputError, LoadError
 from polyvote.exports import read_export
 from polyvote.files import read_file
-from polyvote.home import find_home
+from polyvote.home import compiled_folder, find_home
 from polyvote.images import IntensityRange, check_range
 from polyvote.limits import MAX_PIXELS
 from polyvote.manifest import Bundle
-from polyvote.options import Device, EngineName, EngineOptions, Precision
+from polyvote.options import Device, EngineName, EngineOptions, Mode, Precision
 from polyvote.probes import synthetic_probes
 from polyvote.replies import Failure, Prediction, PredictReply, Runtime, Timing
 from polyvote.stopwatch import Stopwatch
@@ -29,6 +29,7 @@ from polyvote.threads import map_ahead
 
 ImageSource = bytes | str | os.PathLike[str] | Pixels
 """An encoded file, its path, or uint8 [height, width, 3] pixels."""
+_Decoded = tuple[str, Prepared | ImageError, float]  # with its name and the milliseconds it took
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,7 @@ class Question:
     top_k: int | None = None
     intensity_range: IntensityRange | None = None
     max_pixels: int = MAX_PIXELS
+    mode: Mode | None = None
 
 
 class Ensemble:
@@ -47,12 +49,18 @@ class Ensemble:
     def __init__(self, bundle: Bundle, options: EngineOptions, home: Path | None = None) -> None:
         bundle.verify()
         self.manifest = bundle.manifest
-        self.choice = choose_plan(bundle, options, find_home(home))
+        # Only a registry knows when a member is gone, and its compiled copies can go too.
+        cache = compiled_folder(home) if home else None
+
+        def load(*, afresh: bool) -> MemberPool:
+            self.choice = choose_plan(bundle, options, find_home(home), afresh=afresh)
+            bundle.verify_variant(self.choice.plan.precision)
+            return MemberPool(bundle, self.choice.plan, cache)
+
         try:
-            self._pool = MemberPool(bundle, self.choice.plan)
-        except EngineError:  # what worked when it was remembered, such as a GPU, may not work now
-            self.choice = choose_plan(bundle, options, find_home(home), afresh=True)
-            self._pool = MemberPool(bundle, self.choice.plan)
+            self._pool = load(afresh=False)
+        except LoadError:  # what worked when it was remembered, such as a GPU, may not work now
+            self._pool = load(afresh=True)
         self.batch_size = self._pool.batch_size
         self.runtime = Runtime.model_validate(self.choice.plan, from_attributes=True)
 
@@ -77,34 +85,46 @@ class Ensemble:
         fusion: str | None = None,
         top_k: int | None = None,
         intensity_range: IntensityRange | None = None,
+        mode: Mode | None = None,
     ) -> list[Prediction | Failure]:
         """One answer for each image, in order. A bad image gets a `Failure` and harms no other."""
         single = isinstance(images, bytes | str | os.PathLike) or getattr(images, "ndim", 4) < 4
         sources: Iterable[ImageSource] = [images] if single else images  # type: ignore[assignment,list-item]
-        return list(self.stream(sources, Question(fusion, top_k, intensity_range), Timing()))
+        question = Question(fusion, top_k, intensity_range, mode=mode)
+        return list(self.stream(sources, question, Timing()))
 
     def stream(
         self, images: Iterable[ImageSource], question: Question, timing: Timing
     ) -> Iterator[Prediction | Failure]:
         """Like `predict`, lazily and in bounded memory. The time spent is added to `timing`."""
         self.check(question)
+        mode = self.mode(question)
 
-        def decode(numbered: tuple[int, ImageSource]) -> tuple[str, Prepared | ImageError, float]:
+        def decode(numbered: tuple[int, ImageSource]) -> _Decoded:
             number, image = numbered
             is_path = isinstance(image, str | os.PathLike)
             # A file's name need not be UTF-8, but a reply must be.
             name = os.fsencode(image).decode(errors="replace") if is_path else str(number)  # type: ignore[arg-type]
             return name, *self.decode(image, question)
 
-        decoded = map_ahead(decode, enumerate(images), ahead=2 * self.batch_size)
-        while batch := list(itertools.islice(decoded, self.batch_size)):
+        def run(batch: list[_Decoded]) -> tuple[Sequence[str], list[Outcome], Timing]:
             names, prepared, decode_ms = zip(*batch, strict=True)
-            timing.decode += sum(decode_ms)
-            yield from self.answer(names, self.outcomes(prepared, timing), question, timing)
+            spent = Timing(decode=sum(decode_ms))
+            return names, self.outcomes(prepared, spent, mode), spent
+
+        decoded = map_ahead(decode, enumerate(images), ahead=2 * self.batch_size)
+        batches = iter(lambda: list(itertools.islice(decoded, self.batch_size)), [])
+        # The next batch fills the workers that the end of this one leaves idle.
+        for names, outcomes, spent in map_ahead(run, batches, ahead=1):
+            timing.add(spent)
+            yield from self.answer(names, outcomes, question, timing)
+
+    def mode(self, question: Question) -> Mode:
+        return self.manifest.choose_mode(question.mode, question.fusion)
 
     def check(self, question: Question) -> None:
         """Refuse a question that has no answer, before any work is spent on it."""
-        self.manifest.fusion.choose(question.fusion)
+        self.mode(question)
         if question.top_k is not None and question.top_k < 1:
             raise InvalidInputError("top_k must be at least 1")
         check_range(question.intensity_range)
@@ -138,25 +158,28 @@ class Ensemble:
             for each in self._pool.preprocessings
         )
 
-    def run(self, images: Sequence[Prepared]) -> Outputs:
-        return self._pool.run(images)
+    def run(self, images: Sequence[Prepared], mode: Mode = "full") -> Outputs:
+        return self._pool.run(images, mode)
 
-    def outcomes(self, images: Sequence[Prepared | ImageError], timing: Timing) -> list[Outcome]:
+    def outcomes(
+        self, images: Sequence[Prepared | ImageError], timing: Timing, mode: Mode = "full"
+    ) -> list[Outcome]:
         """Run a batch. The images that failed to decode keep their places and their errors."""
-        ran = iter(self._run_apart([x for x in images if not isinstance(x, ImageError)], timing))
+        good = [image for image in images if not isinstance(image, ImageError)]
+        ran = iter(self._run_apart(good, timing, mode))
         return [image if isinstance(image, ImageError) else next(ran) for image in images]
 
-    def _run_apart(self, images: Sequence[Prepared], timing: Timing) -> list[Outcome]:
+    def _run_apart(self, images: Sequence[Prepared], timing: Timing, mode: Mode) -> list[Outcome]:
         """An image that makes a member fail does not take the rest of its batch with it."""
         if not images:
             return []
         stopwatch = Stopwatch()
         try:
-            outputs = self.run(images)
+            outputs = self.run(images, mode)
         except InferenceError as error:
             if len(images) == 1:
                 return [error]
-            return [outcome for image in images for outcome in self._run_apart([image], timing)]
+            return [self._run_apart([image], timing, mode)[0] for image in images]
         timing.inference += stopwatch.ms
         timing.add_members(self.manifest.member_names, outputs.member_ms)
         finite = np.isfinite(outputs.probabilities.sum(axis=(0, 2)))
@@ -186,6 +209,7 @@ class Ensemble:
             ensemble=self.manifest.name,
             version=self.manifest.version,
             fusion=self.manifest.fusion.choose(question.fusion),
+            mode=self.mode(question),
             runtime=self.runtime,
             predictions=predictions,
             timing_ms=timing,

@@ -73,6 +73,10 @@ class EngineError(ConflictError):
     code = "engine_unavailable"
 
 
+class LoadError(EngineError):
+    """An engine cannot load a member."""
+
+
 class InferenceError(EngineError):
     """A loaded member failed to give an answer. The image is not to blame."""
 

@@ -2,17 +2,19 @@
 
 import itertools
 from collections.abc import Callable, Sequence, Set
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
-from polyvote.arrays import Probabilities
+from polyvote.arrays import Indices, Probabilities
 from polyvote.engines.pool import Prepared
 from polyvote.ensemble import Ensemble, Question
 from polyvote.errors import DataError, ImageError, PolyvoteError
 from polyvote.files import read_file
 from polyvote.hashes import hash_bytes, hash_pixels
 from polyvote.metrics import Metrics, measure
+from polyvote.options import Mode
 from polyvote.replies import Failure, Problem, Runtime, Timing
 from polyvote.threads import map_ahead
 
@@ -21,6 +23,8 @@ class Evaluation(Metrics):
     ensemble: str
     version: int
     fusion: str
+    mode: Mode
+    mean_voters: float
     runtime: Runtime
     left_out: int
     """Images that a member learned from."""
@@ -29,43 +33,76 @@ class Evaluation(Metrics):
     failures: tuple[Failure, ...]
 
 
-def evaluate(
+@dataclass(frozen=True)
+class Scores:
+    """Every member's answers on the files that could be used."""
+
+    members: Probabilities  # [members, images, classes]
+    targets: Indices
+    positions: Sequence[int]  # among the files that were given
+    hashes: Sequence[tuple[str, str]]  # of the file, and of its pixels
+    left_out: int
+    failures: tuple[Failure, ...]
+    timing: Timing
+
+
+def evaluate(ensemble: Ensemble, scores: Scores, question: Question) -> Evaluation:
+    manifest = ensemble.manifest
+    heard = manifest.heard(scores.members, question.mode, question.fusion)
+    fused = manifest.fusion.fuse(heard, question.fusion)
+    return Evaluation(
+        **dict(measure(fused, scores.members, scores.targets, manifest.member_names)),
+        ensemble=manifest.name,
+        version=manifest.version,
+        fusion=manifest.fusion.choose(question.fusion),
+        mode=ensemble.mode(question),
+        mean_voters=heard.any(axis=2).sum(axis=0).mean(),
+        runtime=ensemble.runtime,
+        left_out=scores.left_out,
+        unrecorded_members=sum(member.learned_from is None for member in manifest.members),
+        failures=scores.failures,
+    )
+
+
+def score(
     ensemble: Ensemble,
     labelled: Sequence[tuple[Path, str]],
     learned: Set[str],
     question: Question,
     on_progress: Callable[[int, int], None],
-) -> Evaluation:
-    manifest = ensemble.manifest
+) -> Scores:
     ensemble.check(question)
-    column = _match_labels({label for _, label in labelled}, manifest.labels)
+    column = _match_labels({label for _, label in labelled}, ensemble.manifest.labels)
+    hashes: dict[int, tuple[str, str]] = {}
 
-    def decode(path: Path) -> Prepared | ImageError | None:
+    def decode(position: int) -> Prepared | ImageError | None:
         """None for an image that a member learned from, in this file or in another."""
         try:
-            data = read_file(path)
+            data = read_file(labelled[position][0])
         except ImageError as error:
             return error
-        if hash_bytes(data) in learned:
+        if (file_hash := hash_bytes(data)) in learned:
             return None
         image, _ = ensemble.decode(data, question)
-        seen = isinstance(image, tuple) and any(hash_pixels(view) in learned for view in image)
-        return None if seen else image
+        if isinstance(image, ImageError):
+            return image
+        pixel_hashes = [hash_pixels(view) for view in image]
+        hashes[position] = file_hash, pixel_hashes[0]
+        return image if learned.isdisjoint(pixel_hashes) else None
 
-    scored: list[tuple[Probabilities, int]] = []
-    failures: list[Failure] = []
-    decoded = zip(labelled, map_ahead(decode, (path for path, _ in labelled)), strict=True)
-    done = 0
+    scored: dict[int, Probabilities] = {}
+    failures, timing = [], Timing()
+    decoded = enumerate(map_ahead(decode, range(len(labelled))))
     while batch := list(itertools.islice(decoded, ensemble.batch_size)):
-        unseen = [(sample, image) for sample, image in batch if image is not None]
-        outcomes = ensemble.outcomes([image for _, image in unseen], Timing())
-        for ((path, label), _), outcome in zip(unseen, outcomes, strict=True):
+        unseen = {position: image for position, image in batch if image is not None}
+        outcomes = ensemble.outcomes(list(unseen.values()), timing)
+        for position, outcome in zip(unseen, outcomes, strict=True):
             if isinstance(outcome, PolyvoteError):
-                failures.append(Failure(filename=str(path), error=Problem.of(outcome)))
+                name = str(labelled[position][0])
+                failures.append(Failure(filename=name, error=Problem.of(outcome)))
             else:
-                scored.append((outcome, column[label]))
-        done += len(batch)
-        on_progress(done, len(labelled))
+                scored[position] = outcome
+        on_progress(batch[-1][0] + 1, len(labelled))
 
     left_out = len(labelled) - len(scored) - len(failures)
     if not scored:
@@ -74,18 +111,14 @@ def evaluate(
             f"nothing is left to evaluate: members learned from {left_out} of the images, "
             f"and {len(failures)} could not be read{example}"
         )
-    members = np.stack([outcome for outcome, _ in scored], axis=1)
-    targets = np.array([target for _, target in scored])
-    fused = manifest.fusion.fuse(members, question.fusion)
-    return Evaluation(
-        **dict(measure(fused, members, targets, manifest.member_names)),
-        ensemble=manifest.name,
-        version=manifest.version,
-        fusion=manifest.fusion.choose(question.fusion),
-        runtime=ensemble.runtime,
+    return Scores(
+        members=np.stack(list(scored.values()), axis=1),
+        targets=np.array([column[labelled[position][1]] for position in scored]),
+        positions=list(scored),
+        hashes=[hashes[position] for position in scored],
         left_out=left_out,
-        unrecorded_members=sum(member.learned_from is None for member in manifest.members),
         failures=tuple(failures),
+        timing=timing,
     )
 
 

@@ -7,39 +7,62 @@ from pathlib import Path
 from polyvote.errors import ConflictError, NotFoundError
 from polyvote.manifest import Bundle, Manifest
 from polyvote.record import validating
+from polyvote.variants import Variant
 
 MANIFEST_FILE = "manifest.json"
+# What lies here is made of the user's images, or is of no use without them.
+_PRIVATE = Path("private")
+_PROBES, _VARIANT = _PRIVATE / "probes.npy", _PRIVATE / "int8.json"
 
 
-def _layout(manifest: Manifest) -> dict[Path, str]:
+def _layout(manifest: Manifest, variant: Variant | None) -> dict[Path, str]:
     """Each file's place in the folder, and its hash."""
     members = manifest.members
     lists = {member.learned_from for member in members if member.learned_from}
-    return {Path("members", f"{member.name}.onnx"): member.sha256 for member in members} | {
-        Path("learned", f"{digest[:16]}.txt"): digest for digest in lists
-    }
+    return (
+        {Path("members", f"{member.name}.onnx"): member.sha256 for member in members}
+        | {Path("learned", f"{digest[:16]}.txt"): digest for digest in lists}
+        | {_PRIVATE / digest: digest for digest in (variant.digests if variant else ())}
+    )
 
 
 def read_export(folder: Path) -> Bundle:
-    path = folder / MANIFEST_FILE
+    path, variant = folder / MANIFEST_FILE, None
     if not path.is_file():
         raise NotFoundError(f"{folder} is not an exported ensemble: it has no {MANIFEST_FILE}")
     with validating(f"cannot read {path}"):
         manifest = Manifest.model_validate_json(path.read_bytes())
-    return Bundle(manifest, {digest: folder / place for place, digest in _layout(manifest).items()})
+    if (path := folder / _VARIANT).is_file():
+        with validating(f"cannot read {path}"):
+            variant = Variant.model_validate_json(path.read_bytes())
+    return Bundle(
+        manifest,
+        {digest: folder / place for place, digest in _layout(manifest, variant).items()},
+        folder / _PROBES if (folder / _PROBES).is_file() else None,
+        {variant.precision: variant} if variant else {},
+    )
 
 
-def write_export(bundle: Bundle, folder: Path) -> None:
+def write_export(bundle: Bundle, folder: Path, *, probes: bool = False) -> None:
     """Fill a new or empty folder. The manifest comes last, so half an export never loads."""
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise ConflictError(f"{folder} already holds files; export to a new or empty folder")
     bundle.verify()
+    if variant := bundle.variants.get("int8") if probes else None:
+        bundle.verify_variant(variant.precision)
+    sources = {place: bundle.files[d] for place, d in _layout(bundle.manifest, variant).items()}
+    if probes and bundle.probes:
+        sources[_PROBES] = bundle.probes
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder) as temporary:
         staging = Path(temporary)
-        for place, digest in _layout(bundle.manifest).items():
+        for place, source in sources.items():
             (staging / place).parent.mkdir(exist_ok=True)
-            shutil.copyfile(bundle.files[digest], staging / place)
+            shutil.copyfile(source, staging / place)
+        if variant and variant.files:
+            # Whoever loads it checks for themselves.
+            unchecked = variant.model_dump_json(exclude={"checked_on"}, indent=2)
+            (staging / _VARIANT).write_text(unchecked, "utf-8")
         (staging / MANIFEST_FILE).write_text(bundle.manifest.model_dump_json(indent=2), "utf-8")
         for entry in sorted(staging.iterdir(), key=Path.is_file):
             entry.rename(folder / entry.name)

@@ -12,6 +12,11 @@ def find_home(given: Path | None = None) -> Path:
     return Path(chosen).expanduser().absolute()
 
 
+def compiled_folder(home: Path) -> Path:
+    """Holds a folder for each model file, by its hash, with what engines have compiled of it."""
+    return home / "cache" / "compiled"
+
+
 def make_home(home: Path) -> None:
     """Private, since it will hold credentials and samples of the user's images."""
     home.mkdir(mode=0o700, parents=True, exist_ok=True)

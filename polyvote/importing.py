@@ -1,5 +1,6 @@
 """Makes one version out of ONNX files and exported folders."""
 
+import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -29,10 +30,13 @@ def gather(name: str, sources: Sequence[Path], stated: Stated, rule: str | None)
     if len(bundles) == 1:
         # What was fitted holds for the same members under any rule. What was measured does not.
         fusion = first.fusion.model_copy(update={"rule": first.fusion.choose(rule)})
-        metrics = first.metrics if fusion.rule == first.fusion.rule else {}
-        return Bundle(
-            first.model_copy(update={"name": name, "fusion": fusion, "metrics": metrics}), files
-        )
+        changes: dict[str, object] = {
+            "name": name,
+            "fusion": fusion,
+            "mode": first.choose_mode(None, rule),
+        }
+        changes["metrics"] = first.metrics if fusion.rule == first.fusion.rule else {}
+        return dataclasses.replace(bundles[0], manifest=first.model_copy(update=changes))
     members = [member for bundle in bundles for member in bundle.manifest.members]
     return Bundle(Manifest.of(name, members, rule or "mean"), files)
 
@@ -41,4 +45,8 @@ def _checked_export(folder: Path) -> Bundle:
     bundle = read_export(folder)
     bundle.verify()
     list(map_ahead(lambda m: check_member(bundle.files[m.sha256], m), bundle.manifest.members))
+    for precision, variant in bundle.variants.items():
+        bundle.verify_variant(precision)
+        for member in (m for m in bundle.manifest.members if m.sha256 in variant.files):
+            check_member(bundle.files[variant.files[member.sha256]], member)
     return bundle

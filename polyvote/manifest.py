@@ -2,24 +2,29 @@
 
 import unicodedata
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Annotated, Literal, Self, get_args
 
 from pydantic import AfterValidator, Field, JsonValue, model_validator
 
+from polyvote.arrays import Probabilities
 from polyvote.errors import DamagedFileError, InvalidInputError
 from polyvote.fusion import Fusion
 from polyvote.hashes import hash_bytes, hash_file
 from polyvote.limits import MAX_MEMBERS
 from polyvote.metrics import Metrics
 from polyvote.names import Digest, Name, distinct_names
+from polyvote.options import Mode
 from polyvote.preprocessing import Preprocessing
 from polyvote.record import Record, validating
+from polyvote.stopping import Stopping
 from polyvote.threads import map_ahead
+from polyvote.variants import Variant
 
 FORMAT_VERSION = 1
+_ONLY_THE_MEAN = "adaptive mode works with the fusion rule `mean` only"
 
 
 def _clean_labels(labels: tuple[str, ...]) -> tuple[str, ...]:
@@ -84,6 +89,9 @@ class Manifest(Record):
     labels: Labels
     members: tuple[Member, ...] = Field(min_length=1, max_length=MAX_MEMBERS)
     fusion: Fusion = Fusion()
+    mode: Mode = "full"
+    """For callers who name none."""
+    stopping: Stopping | None = None
     metrics: dict[Literal["check", "test"], Metrics] = Field(default_factory=dict)
     training: TrainingRecord | None = None
 
@@ -116,7 +124,32 @@ class Manifest(Record):
         if self.member_names != distinct_names(self.member_names):
             raise ValueError("two members have the same name")
         self.fusion.check_sizes(len(self.members), len(self.labels))
+        if self.stopping and not self.stopping.suits(len(self.members)):
+            raise ValueError("the stopping rule was fitted for another number of members")
+        if self.mode == "adaptive" and self.fusion.rule != "mean":
+            raise ValueError(_ONLY_THE_MEAN)
         return self
+
+    def choose_mode(self, mode: Mode | None, rule: str | None = None) -> Mode:
+        """The mode asked for, checked, or else the version's own where the rule allows it."""
+        if mode not in (None, *get_args(Mode)):
+            raise InvalidInputError("the mode is `full` or `adaptive`")
+        if self.fusion.choose(rule) == "mean":
+            return mode or self.mode
+        if mode == "adaptive":
+            raise InvalidInputError(_ONLY_THE_MEAN)
+        return "full"
+
+    def heard(
+        self, members: Probabilities, mode: Mode | None = None, rule: str | None = None
+    ) -> Probabilities:
+        """Of every member's answers, [members, images, classes], those that would be asked for."""
+        adaptive = self.choose_mode(mode, rule) == "adaptive"
+        return self.stopping_rule.replay(members) if adaptive else members
+
+    @property
+    def stopping_rule(self) -> Stopping:
+        return self.stopping or Stopping.certain(tuple(range(len(self.members))))
 
     @property
     def reference(self) -> str:
@@ -139,24 +172,36 @@ class Bundle:
     files: Mapping[str, Path]
     """By hash."""
     probes: Path | None = None
-    """Held-out images for checking engines. Private: no export carries them."""
+    """Held-out images for checking engines. Private: an export has them only on request."""
+    variants: Mapping[str, Variant] = field(default_factory=dict)
+    """By precision. Their files, and their own private probes, are among `files`."""
+
+    def runs_as(self, member: Member, precision: str) -> str:
+        """The hash of the file that stands for a member in that precision."""
+        replaced = self.variants[precision].files if precision in self.variants else {}
+        return replaced.get(member.sha256, member.sha256)
 
     def verify(self) -> None:
         """Raise `DamagedFileError`, naming every file that is not what the manifest says."""
-        owners = {digest: m.name for m in reversed(self.manifest.members) for digest in m.digests}
+        members = reversed(self.manifest.members)
+        owners = {digest: f"member {m.name}" for m in members for digest in m.digests}
+        self._verify(owners, "Import a good copy, or train again.")
 
+    def verify_variant(self, precision: str) -> None:
+        digests = self.variants[precision].digests if precision in self.variants else ()
+        owners = dict.fromkeys(digests, f"the {precision} variant")
+        self._verify(owners, "Build it again with `polyvote optimize`.")
+
+    def _verify(self, owners: dict[str, str], advice: str) -> None:
         def problem(digest: str) -> str | None:
             path = self.files[digest]
             if path.is_file() and hash_file(path) == digest:
                 return None
             state = "is damaged: its hash has changed" if path.exists() else "is missing"
-            return f"the file {path.name} of member {owners[digest]} {state}"
+            return f"the file {path.name} of {owners[digest]} {state}"
 
         if problems := [found for found in map_ahead(problem, owners) if found]:
-            raise DamagedFileError(
-                f"{self.manifest.reference}: {'; '.join(problems)}. "
-                "Import a good copy, or train again."
-            )
+            raise DamagedFileError(f"{self.manifest.reference}: {'; '.join(problems)}. {advice}")
 
     def learned_hashes(self) -> set[str]:
         """The hashes of every image that any member learned from."""

@@ -5,8 +5,9 @@ from typing import Any, Literal, TypeVar
 
 Value = TypeVar("Value")
 Device = Literal["auto", "cpu", "cuda"]
-Precision = Literal["auto", "fp32", "bf16"]
+Precision = Literal["auto", "fp32", "bf16", "int8"]
 EngineName = Literal["auto", "onnxruntime", "openvino"]
+Mode = Literal["full", "adaptive"]
 
 
 def setting(default: Value, description: str, **flag: Any) -> Value:

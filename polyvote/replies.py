@@ -6,6 +6,7 @@ from typing import Self
 from pydantic import BaseModel, Field
 
 from polyvote.errors import PolyvoteError
+from polyvote.options import Mode
 
 
 class Vote(BaseModel):
@@ -23,6 +24,7 @@ class Prediction(BaseModel):
     agreement: float = Field(description="The share of members that voted for `label`.")
     probabilities: dict[str, float]
     votes: list[Vote]
+    stopped_early: bool = Field(description="Whether adaptive mode left some members unasked.")
 
 
 class Problem(BaseModel):
@@ -57,6 +59,12 @@ class Timing(BaseModel):
     total: float = 0.0
     members: dict[str, float] = Field(default_factory=dict)
 
+    def add(self, other: "Timing") -> None:
+        """Count another's time in the decoders and the engine."""
+        self.decode += other.decode
+        self.inference += other.inference
+        self.add_members(other.members, other.members.values())
+
     def add_members(self, names: Iterable[str], milliseconds: Iterable[float]) -> None:
         for name, spent in zip(names, milliseconds, strict=True):
             self.members[name] = self.members.get(name, 0.0) + spent
@@ -66,6 +74,7 @@ class PredictReply(BaseModel):
     ensemble: str
     version: int
     fusion: str
+    mode: Mode
     runtime: Runtime
     predictions: list[Prediction | Failure] = Field(description="In the order of the upload.")
     timing_ms: Timing

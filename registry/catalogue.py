@@ -1,26 +1,20 @@
-"""The registry's operations.
+"""The registry's operations."""
 
-Files are written before the transaction that names them, and removed after the one that forgets
-them. So a crash at any point leaves the old state or the new, and at worst an unused file.
-"""
-
-import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from filelock import FileLock
 from sqlalchemy import delete, select
 
-from polyvote.errors import ConflictError, StorageError
-from polyvote.hashes import hash_file
+from polyvote.errors import ConflictError, NotFoundError
 from polyvote.home import make_home
 from polyvote.manifest import Bundle, Manifest, Member
 from polyvote.names import LIVE, Reference, check_alias
+from polyvote.variants import Variant
 from registry import queries, rows
 from registry.database import Database, storage_errors
 from registry.rows import EnsembleEntry
-from registry.store import FileStore
+from registry.storage import Storage
 from registry.tables import (
     AliasRow,
     EnsembleRow,
@@ -46,8 +40,7 @@ class Registry:
         with storage_errors(home):
             make_home(home)
         self._database = Database(home / "registry.db")
-        self._files = FileStore(home / "store")
-        self._probes = FileStore(home / "probes")
+        self._storage = Storage(home, self._database)
 
     # Versions
 
@@ -66,9 +59,9 @@ class Registry:
     def resolve(self, reference: Reference) -> StoredVersion:
         with self._database.reading() as session:
             row = queries.find_version(session, reference)
-            manifest = rows.read_manifest(row)
-            probes = self._probes.path(row.probes) if row.probes else None
-            return StoredVersion(row.id, Bundle(manifest, self._paths(manifest.digests), probes))
+            variants = {each.precision: rows.read_variant(each) for each in row.variants}
+            bundle = self._storage.bundle(rows.read_manifest(row), row.probes, variants)
+            return StoredVersion(row.id, bundle)
 
     def version_ids(self) -> dict[Reference, int]:
         """What every version number and alias stands for, without reading any manifest."""
@@ -82,12 +75,8 @@ class Registry:
         self, bundle: Bundle, *, promote: bool = False, placements: Mapping[str, str] | None = None
     ) -> Manifest:
         """Store a bundle under the next number. It goes live if asked to, or if it is the first."""
-        with self._changing_files():
-            for digest in bundle.manifest.digests:
-                self._files.put(bundle.files[digest], digest)
-            probes = hash_file(bundle.probes) if bundle.probes else None
-            if bundle.probes and probes:
-                self._probes.put(bundle.probes, probes)
+        with self._storage.changing():
+            probes = self._storage.put_version(bundle)
             with self._database.writing() as session:
                 ensemble = rows.ensure_ensemble(session, bundle.manifest.name)
                 first = not queries.version_numbers(session, ensemble)
@@ -105,10 +94,22 @@ class Registry:
                 )
                 session.add(version)
                 session.flush()
+                for variant in bundle.variants.values():
+                    rows.set_variant(session, version, variant)
                 if first or promote:
                     rows.move_alias(session, version, LIVE, rollback=False)
                 rows.remember_placements(session, ensemble, placements or {})
         return manifest
+
+    def attach(self, version_id: int, variant: Variant, files: Mapping[str, Path]) -> None:
+        """Give a version a variant, in place of any that it had of that precision."""
+        with self._storage.changing():
+            self._storage.put_variant(variant, files)
+            with self._database.writing() as session:
+                if not (version := session.get(VersionRow, version_id)):
+                    raise NotFoundError("the version has been deleted meanwhile")
+                self._storage.doubt_variants(version)
+                rows.set_variant(session, version, variant)
 
     def placements(self, name: str) -> dict[str, str]:
         """The split that each image had when this name was last trained on it, by file hash."""
@@ -118,7 +119,7 @@ class Registry:
 
     def delete(self, name: str, number: int | None = None, *, force: bool = False) -> None:
         """Delete one version, or all of a name, and the files that nothing else uses."""
-        with self._changing_files(), self._database.writing() as session:
+        with self._storage.changing(), self._database.writing() as session:
             ensemble = queries.find_ensemble(session, name)
             numbers = queries.version_numbers(session, ensemble)
             chosen = numbers if number is None else [number]
@@ -130,9 +131,7 @@ class Registry:
                         f"{name}@{target} is in use as {name}@{alias}; deleting {what} needs force"
                     )
             for version in versions:
-                members = map(rows.read_member, version.members)
-                self._files.doubt(digest for member in members for digest in member.digests)
-                self._probes.doubt(filter(None, [version.probes]))
+                self._storage.doubt_version(version)
                 session.delete(version)
             session.flush()
             if number is None:
@@ -178,8 +177,8 @@ class Registry:
 
     def add_member(self, member: Member, path: Path) -> None:
         """Store a network that belongs to no version yet."""
-        with self._changing_files():
-            self._files.put(path, member.sha256)
+        with self._storage.changing():
+            self._storage.files.put(path, member.sha256)
             with self._database.writing() as session:
                 rows.ensure_member(session, member).standalone = True
 
@@ -187,36 +186,12 @@ class Registry:
         """A bundle of registered members, ready for `add_version`."""
         with self._database.reading() as session:
             members = [rows.read_member(queries.find_member(session, each)) for each in member_ids]
-        manifest = Manifest.of(name, members, rule)
-        return Bundle(manifest, self._paths(manifest.digests))
+        return self._storage.bundle(Manifest.of(name, members, rule), None, {})
 
     def delete_member(self, member_id: str) -> None:
-        with self._changing_files(), self._database.writing() as session:
+        with self._storage.changing(), self._database.writing() as session:
             member = queries.find_member(session, member_id)
             if session.scalar(select(memberships).filter_by(member_id=member_id).limit(1)):
                 raise ConflictError(f"member {member_id} belongs to a version; delete that first")
-            self._files.doubt(rows.read_member(member).digests)
+            self._storage.files.doubt(rows.read_member(member).digests)
             session.delete(member)
-
-    # Files
-
-    def _paths(self, digests: set[str]) -> dict[str, Path]:
-        return {digest: self._files.path(digest) for digest in digests}
-
-    @contextlib.contextmanager
-    def _changing_files(self) -> Iterator[None]:
-        """One writer at a time, so that none removes a file that another is about to name."""
-        with storage_errors(self.home), FileLock(self.home / "store.lock"):
-            try:
-                yield
-            finally:
-                # The outcome is decided by now. What cannot be tidied is left to the next writer.
-                with contextlib.suppress(OSError, StorageError):
-                    self._settle_files()
-
-    def _settle_files(self) -> None:
-        with self._database.reading() as session:
-            used = {digest for member in rows.all_members(session) for digest in member.digests}
-            probes = {digest for digest in session.scalars(select(VersionRow.probes)) if digest}
-        self._files.settle(used)
-        self._probes.settle(probes)

@@ -13,7 +13,7 @@ from polyvote.errors import StorageError
 
 MIGRATIONS = Path(__file__).parent / "migrations"
 # Known here so that opening a current registry does not import Alembic.
-SCHEMA_REVISION = "0001"
+SCHEMA_REVISION = "0002"
 _BUSY_TIMEOUT_S = 60
 
 

@@ -8,8 +8,17 @@ from sqlalchemy.orm import Session
 
 from polyvote.manifest import Manifest, Member
 from polyvote.record import Record, validating
+from polyvote.variants import Variant
 from registry import queries
-from registry.tables import AliasMoveRow, AliasRow, EnsembleRow, MemberRow, PlacementRow, VersionRow
+from registry.tables import (
+    AliasMoveRow,
+    AliasRow,
+    EnsembleRow,
+    MemberRow,
+    PlacementRow,
+    VariantRow,
+    VersionRow,
+)
 
 
 class AliasMove(Record):
@@ -34,6 +43,18 @@ def read_manifest(row: VersionRow) -> Manifest:
 def read_member(row: MemberRow) -> Member:
     with validating(f"cannot read the description of member {row.id}"):
         return Member.model_validate_json(row.description)
+
+
+def read_variant(row: VariantRow) -> Variant:
+    with validating(f"cannot read the description of a {row.precision} variant"):
+        return Variant.model_validate_json(row.description)
+
+
+def set_variant(session: Session, version: VersionRow, variant: Variant) -> None:
+    description = variant.model_dump_json()
+    session.merge(
+        VariantRow(version_id=version.id, precision=variant.precision, description=description)
+    )
 
 
 def all_members(session: Session) -> list[Member]:

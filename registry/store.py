@@ -1,6 +1,7 @@
 """A folder of files named by their hashes, so that each is kept once."""
 
 import hashlib
+import shutil
 from collections.abc import Iterable, Set
 from pathlib import Path
 
@@ -19,8 +20,9 @@ class FileStore:
     not name it: that may be a database restored from an older backup.
     """
 
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
+    def __init__(self, folder: Path, derived: Path | None = None) -> None:
+        """`derived` may hold a folder for each file, which goes when the file does."""
+        self._folder, self._derived = folder, derived
 
     def path(self, digest: str) -> Path:
         return self._folder / digest
@@ -54,4 +56,6 @@ class FileStore:
         for mark in self._folder.glob(f"*{_DOUBT_SUFFIX}"):
             if mark.stem not in used:
                 self.path(mark.stem).unlink(missing_ok=True)
+                if self._derived:
+                    shutil.rmtree(self._derived / mark.stem, ignore_errors=True)
             mark.unlink()

@@ -59,6 +59,15 @@ class VersionRow(Base):
     manifest: Mapped[str] = mapped_column(Text)
     probes: Mapped[str | None] = mapped_column(String(64))
     members: Mapped[list[MemberRow]] = relationship(secondary=memberships)
+    variants: Mapped[list["VariantRow"]] = relationship(cascade="all, delete-orphan")
+
+
+class VariantRow(Base):
+    __tablename__ = "variants"
+
+    version_id: Mapped[int] = mapped_column(_owner("versions.id"), primary_key=True)
+    precision: Mapped[str] = mapped_column(String(16), primary_key=True)
+    description: Mapped[str] = mapped_column(Text)
 
 
 class AliasRow(Base):

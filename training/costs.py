@@ -7,15 +7,17 @@ from typing import NamedTuple
 import torch
 from pydantic import TypeAdapter
 
-from training.fitting import STATISTICS_IMAGES
+from training.fitting import statistics_images
 from training.hardware import Hardware
 from training.plans import Planned
+from training.quantising import passes_per_member
 from training.recipes import Settings
 from training.stepping import Stepper
 from training.trainer import Blueprints
 from training.workspace import Workspace
 
 _FORWARD_SHARE = 0.35  # of a training step
+_ENGINE_SHARE = 0.25  # the same, for a pass through an exported network
 _HANDLING_S_PER_BYTE = 4e-8  # building, exporting, checking and storing a network
 _SIGMA_SEARCH_PASSES = 20  # 40 noisy copies, on the half of the held-out images that is for tuning
 _TIMING_S = 0.5
@@ -54,11 +56,21 @@ class Costs:
         pace = self.pace(planned.settings)
         seen = self.learned * planned.passes / max(1, planned.epochs)
         passes = 1 if planned.votes else _SIGMA_SEARCH_PASSES
-        scoring = (min(seen, STATISTICS_IMAGES) + passes * self.held_out) * pace.seconds_per_image
-        return _FORWARD_SHARE * scoring + _HANDLING_S_PER_BYTE * pace.file_bytes
+        scored = min(seen, statistics_images(planned.settings)) + passes * self.held_out
+        return (
+            _FORWARD_SHARE * scored * pace.seconds_per_image
+            + _HANDLING_S_PER_BYTE * pace.file_bytes
+        )
 
     def seconds(self, networks: list[Planned]) -> float:
         return sum(self.loop_seconds(each) + self.other_seconds(each) for each in networks)
+
+    def int8_seconds(self, networks: list[Planned]) -> float:
+        passes = passes_per_member(self.learned // 8) * _ENGINE_SHARE
+        paces = [self.pace(each.settings) for each in networks if each.votes]
+        return sum(
+            passes * p.seconds_per_image + _HANDLING_S_PER_BYTE * p.file_bytes for p in paces
+        )
 
     def pace(self, settings: Settings) -> Pace:
         kind = f"{settings.architecture} {settings.size} {settings.activations} {self.hardware}"

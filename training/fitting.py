@@ -19,9 +19,6 @@ from training.hardware import Hardware
 from training.recipes import Settings
 from training.stepping import Stepper
 
-# Enough for steady batch-norm statistics, however large the data set.
-STATISTICS_IMAGES = 2000
-
 
 class DivergedError(TrainingError):
     """The loss is no longer a finite number."""
@@ -76,10 +73,15 @@ def fit(
 
     best.restore()
     # The running statistics trail the weights, badly so after a short run.
-    sample = np.random.default_rng(seed).permutation(len(feed))[:STATISTICS_IMAGES]
+    sample = np.random.default_rng(seed).permutation(len(feed))[: statistics_images(settings)]
     with hardware.autocast():
         swa_utils.update_bn(feed.batches(even_batches(sample, settings)), network)
     return fitted
+
+
+def statistics_images(settings: Settings) -> int:
+    """Enough for steady batch-norm statistics, however large the data set."""
+    return 2000 if settings.schedule == "constant" else 320
 
 
 def predict(network: nn.Module, feed: Feed, settings: Settings) -> Probabilities:

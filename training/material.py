@@ -11,6 +11,7 @@ import numpy as np
 
 from polyvote.arrays import Indices, Probabilities
 from polyvote.files import read_file
+from polyvote.fitting import Answered
 from polyvote.images import Reading
 from polyvote.preprocessing import Preprocessing
 from training.datasets import Dataset, Listing, Part, prepare
@@ -68,14 +69,11 @@ class Material:
             for i in self.parts["train"]
         ]
 
-    def by_part(
-        self, held_out: Iterable[Probabilities]
-    ) -> dict[Part, tuple[Probabilities, Indices]]:
-        """The members' answers, [members, images, classes], and the truth, by part."""
+    def by_part(self, held_out: Iterable[Probabilities]) -> dict[str, Answered]:
         ends = np.cumsum([len(self.parts[part]) for part in HELD_OUT])
         answers = np.split(np.stack(list(held_out)), ends[:-1], axis=1)
         return {
-            part: (own, self.dataset.targets[self.parts[part]])
+            part: Answered(own, self.dataset.targets[self.parts[part]])
             for part, own in zip(HELD_OUT, answers, strict=True)
         }
 

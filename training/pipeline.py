@@ -1,5 +1,8 @@
 """The main job: from labelled files to a registered version."""
 
+import dataclasses
+import math
+import tempfile
 import time
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -9,21 +12,25 @@ from polyvote.engines import REFERENCE
 from polyvote.hashes import hash_bytes
 from polyvote.images import Reading
 from polyvote.manifest import Manifest, TrainingRecord
-from polyvote.names import check_name
+from polyvote.names import Reference, check_name
 from polyvote.options import Device
 from registry import Registry, storage_errors
 from training.assembly import assemble
 from training.budget import Budget
 from training.costs import Costs
 from training.datasets import Listing, Part, list_samples
+from training.datasets.splits import SET_ASIDE
 from training.hardware import Hardware, set_up_hardware
 from training.making import Making
 from training.material import Intake, Material, open_material
 from training.plans import plan_networks
 from training.progress import Progress
+from training.quantising import MOST_IMAGES, with_int8
 from training.recipes import Recipe
 from training.trainer import Blueprints, Trainer
 from training.workspace import open_workspace
+
+_INT8_SHARE = 0.1  # of a time limit, at most
 
 
 @dataclass(frozen=True)
@@ -36,6 +43,7 @@ class Job:
     device: Device = "auto"
     skip_bad: bool = False
     promote: bool = False
+    int8: bool = True
     time_limit_s: float | None = None
     fixed: frozenset[str] = frozenset()
     """Settings that the user named, which a time limit leaves as they are."""
@@ -59,6 +67,9 @@ def train(job: Job, registry: Registry, progress: Progress) -> Manifest:
         costs = Costs(blueprints, hardware, space, *_guess_counts(listing))
         recipe = budget.plan(job.recipe, costs) if budget else job.recipe
         networks = plan_networks(recipe, job.seed)
+        int8 = job.int8 and hardware.device == "cpu"
+        if int8 and budget and budget.fill:
+            int8, budget = _make_room_for_int8(budget, costs.int8_seconds(networks), progress)
         sizes = {planned.settings.size for planned in networks}
         with open_material(listing, sizes, intake, progress, known=known) as material:
             progress.note(material.summary())
@@ -70,8 +81,28 @@ def train(job: Job, registry: Registry, progress: Progress) -> Manifest:
             members = {key: made[key] for each, key in keys.items() if each.votes}
             record = _record(job, recipe, material, hardware)
             bundle = assemble(job.name, members, recipe.fusion, record, material, space)
+            tuning, check = (
+                material.dataset.pixels(material.parts[part][:MOST_IMAGES]) for part in SET_ASIDE
+            )
         placements = dict(zip(material.dataset.file_hashes, material.dataset.parts, strict=True))
-        return registry.add_version(bundle, promote=job.promote, placements=placements)
+        manifest = registry.add_version(bundle, promote=job.promote, placements=placements)
+    # Last, so that stopping it loses nothing but the variant.
+    if int8:
+        stored = registry.resolve(Reference(job.name, manifest.version))
+        deadline = job.started + (job.time_limit_s or math.inf) * (1 - _INT8_SHARE / 2)
+        with tempfile.TemporaryDirectory(dir=registry.home) as scratch:
+            built = with_int8(stored.bundle, tuning, check, Path(scratch), progress, deadline)
+            for variant in built.variants.values():
+                registry.attach(stored.id, variant, built.files)
+                progress.note(f"Variant {variant}.")
+    return manifest
+
+
+def _make_room_for_int8(budget: Budget, seconds: float, progress: Progress) -> tuple[bool, Budget]:
+    if seconds <= _INT8_SHARE * budget.seconds:
+        return True, dataclasses.replace(budget, seconds=budget.seconds - seconds)
+    progress.note("int8 would take too much of the time limit; `polyvote optimize` builds it.")
+    return False, budget
 
 
 def _run_name(job: Job) -> str:

@@ -9,6 +9,7 @@ from pydantic import (
     AfterValidator,
     Field,
     NonNegativeFloat,
+    NonNegativeInt,
     PositiveFloat,
     PositiveInt,
     model_validator,
@@ -54,6 +55,8 @@ class Settings(Record):
     schedule: Literal["constant", "one_cycle"] = "constant"
     learning_rate: PositiveFloat = 0.001
     head_rate_factor: PositiveFloat = 20
+    centre_head: bool = False
+    frozen_stride: NonNegativeInt = 0
     momentum: Annotated[float, Field(ge=0, lt=1)] = 0.9
     weight_decay: NonNegativeFloat = 1e-4
     augmentation: Annotated[str, _one_of(AUGMENTATIONS)] = "none"

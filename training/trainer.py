@@ -19,6 +19,7 @@ from polyvote.onnx_check import Embedded
 from polyvote.preprocessing import Preprocessing
 from training.augmentations import augment
 from training.batches import Feed
+from training.centring import centred_head
 from training.export import check_export, export_onnx
 from training.fitting import DivergedError, Fitted, Length, fit, predict
 from training.hardware import Hardware
@@ -105,7 +106,10 @@ class Trainer:
         for rate in (settings.learning_rate * factor for factor in _RATES_TO_TRY):
             network, details = self._start(planned)
             gentler = settings.model_copy(update={"learning_rate": rate})
-            with contextlib.suppress(DivergedError):
+            # A copy goes on from its parent's head.
+            fresh = settings.centre_head and not planned.parent
+            head = centred_head(network) if fresh else contextlib.nullcontext()
+            with contextlib.suppress(DivergedError), head:
                 fitted = fit(
                     network, feed, tuning, gentler, self._hardware, length, planned.seed, on_step
                 )

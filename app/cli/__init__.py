@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import typer
 
-from app.cli import compare, demo, ensembles, models, predict, serve, train
+from app.cli import compare, demo, ensembles, models, optimize, predict, serve, train
 from app.cli.flags import with_flags
 from app.cli.output import say
 from polyvote.errors import PolyvoteError
@@ -22,6 +22,7 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "serve": serve.serve,
     "predict": predict.predict,
     "evaluate": predict.evaluate,
+    "optimize": optimize.optimize,
     "compare": compare.compare,
     "augment": train.augment,
     "import": models.import_models,

@@ -19,9 +19,10 @@ _CHANGES = {
     "size": 32,
     "epochs": 4,
     "flips": False,  # a mirrored digit is not that digit
-    "optimiser": "adam",  # these starting weights learn slowly under SGD
+    "batch_size": 30,
     "learning_rate": 0.001,
     "head_rate_factor": 1,
+    "frozen_stride": 0,
 }
 
 
@@ -37,7 +38,8 @@ def demo(settings: ServerSettings, options: EngineOptions, home: Home) -> None:
     data = registry.home / _NAME
     example = write_digits(data)
     if _NAME not in registry.names():
-        job = pipeline.Job(data, _NAME, find_recipe("default", **_CHANGES), device=options.device)
+        recipe = find_recipe("default", **_CHANGES)
+        job = pipeline.Job(data, _NAME, recipe, device=options.device, int8=False)
         with ProgressDisplay() as progress:
             report_new_version(registry, pipeline.train(job, registry, progress), as_json=False)
 

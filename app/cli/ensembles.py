@@ -7,10 +7,13 @@ import typer
 from app.cli.flags import Home, Json, Version, with_flags
 from app.cli.output import print_json, print_metrics, print_table, printable, say
 from polyvote.errors import InvalidInputError
+from polyvote.options import EngineOptions
 
 if TYPE_CHECKING:
     from polyvote.manifest import Manifest
     from registry import Registry
+
+_UNTRIED = "in the fastest precision that passes a trial, which its first load here makes"
 
 Alias = Annotated[str, typer.Option(help="The alias to move.")]
 Number = Annotated[
@@ -52,15 +55,26 @@ def list_ensembles(home: Home, as_json: Json = False) -> None:
 @with_flags
 def show(version: Version, home: Home, as_json: Json = False) -> None:
     """Describe one version, and how its ensemble's aliases have moved."""
+    from polyvote.engines.choice import remembered_plan
     from polyvote.names import Reference
 
     registry = home.registry()
-    manifest = registry.resolve(Reference.parse(version)).bundle.manifest
-    entry = registry.describe(manifest.name)
+    bundle = registry.resolve(Reference.parse(version)).bundle
+    manifest, entry = bundle.manifest, registry.describe(bundle.manifest.name)
+    choice = remembered_plan(bundle, EngineOptions(), registry.home)
     if as_json:
-        print_json(dict(manifest) | {"aliases": entry.aliases, "history": entry.history})
+        running = {"variants": bundle.variants, "runtime": choice and choice.plan}
+        print_json(dict(manifest) | running | {"aliases": entry.aliases, "history": entry.history})
         return
-    print(f"{manifest.reference}, fused by {manifest.fusion.rule}")
+    print(f"{manifest.reference}, fused by {manifest.fusion.rule}, in {manifest.mode} mode")
+    print(f"With default settings it runs {f'with {choice.plan}' if choice else _UNTRIED}.")
+    for variant in bundle.variants.values():
+        print(printable(f"Variant {variant}."))
+    if found := manifest.stopping and manifest.stopping.confirmation:
+        print(
+            f"Adaptive mode asked {found.mean_voters:.2f} members on average, and kept "
+            f"{found.agreement:.1%} of the labels of {found.images:,} check images."
+        )
     print(f"Labels: {printable(', '.join(manifest.labels))}")
     if record := manifest.training:
         print(printable(f"Recipe {record.recipe}, seed {record.seed}, {record.seconds:.0f} s"))

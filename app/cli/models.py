@@ -47,11 +47,14 @@ def export(
     version: Version,
     output: Annotated[Path, typer.Option("--output", "-o", help="A new or empty folder.")],
     home: Home,
+    probes: Annotated[
+        bool, typer.Option("--probes", help="Add the held-out images that int8 needs, and int8.")
+    ] = False,
 ) -> None:
     """Write a version's manifest.json and members/*.onnx to a folder."""
     from polyvote.exports import write_export
     from polyvote.names import Reference
 
     bundle = home.registry().resolve(Reference.parse(version)).bundle
-    write_export(bundle, output)
+    write_export(bundle, output, probes=probes)
     print(f"Exported {bundle.manifest.reference} to {output}.")

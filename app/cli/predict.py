@@ -22,7 +22,7 @@ from app.cli.output import (
 from app.parsing import parse_range
 from polyvote.errors import NotFoundError
 from polyvote.limits import MAX_PIXELS
-from polyvote.options import EngineOptions, setting
+from polyvote.options import EngineOptions, Mode, setting
 
 if TYPE_CHECKING:
     from polyvote.ensemble import Ensemble, Question
@@ -33,6 +33,9 @@ if TYPE_CHECKING:
 @dataclass(frozen=True)
 class QuestionFlags:
     fusion: str | None = setting(None, "A fusion rule.", show_default="the version's")
+    mode: Mode | None = setting(
+        None, "`adaptive` stops once the label is settled.", show_default="the version's"
+    )
     intensity_range: str | None = setting(
         None, "LOW,HIGH: the sensor's values that 0 and 255 stand for in 8-bit copies."
     )
@@ -41,7 +44,8 @@ class QuestionFlags:
     def question(self, top_k: int | None = None) -> "Question":
         from polyvote.ensemble import Question
 
-        return Question(self.fusion, top_k, parse_range(self.intensity_range), self.max_pixels)
+        stated_range = parse_range(self.intensity_range)
+        return Question(self.fusion, top_k, stated_range, self.max_pixels, self.mode)
 
 
 def predict(
@@ -64,6 +68,7 @@ def predict(
     one_format(as_json, as_csv)
     images, question = find_images(paths), flags.question(top_k if as_json else None)
     ensemble, _ = _load(version, options, home)
+    ensemble.check(question)
     stopwatch, timing, tally = Stopwatch(), Timing(), {True: 0, False: 0}
 
     def answers() -> Iterator["Prediction | Failure"]:
@@ -72,9 +77,13 @@ def predict(
             yield answer
 
     if as_json:
-        predictions = list(answers())
+        # Written as they come, so that memory does not grow with the number of files.
+        sys.stdout.write('{"predictions":[')
+        for index, answer in enumerate(answers()):
+            sys.stdout.write("," * bool(index) + answer.model_dump_json())
         timing.total = stopwatch.ms
-        print(ensemble.reply(predictions, question, timing).model_dump_json())
+        rest = ensemble.reply([], question, timing).model_dump_json(exclude={"predictions"})
+        print("]," + rest.removeprefix("{"))
     elif as_csv:
         _print_csv(answers(), ensemble.manifest.labels)
     else:
@@ -103,7 +112,8 @@ def evaluate(
     with ProgressDisplay() as progress:
         on_progress = functools.partial(progress.update, "Evaluating")
         learned = bundle.learned_hashes()
-        result = evaluation.evaluate(ensemble, labelled, learned, flags.question(), on_progress)
+        scores = evaluation.score(ensemble, labelled, learned, flags.question(), on_progress)
+    result = evaluation.evaluate(ensemble, scores, flags.question())
     for note in listing.notes:
         say(note)
     if result.left_out:
@@ -119,6 +129,8 @@ def evaluate(
         print_json(result)
     else:
         print_metrics(f"{ensemble.manifest.reference}, fused by {result.fusion}", result)
+        if result.mode == "adaptive":
+            print(f"In adaptive mode, {result.mean_voters:.2f} members voted on an average image.")
 
 
 def _load(version: str, options: EngineOptions, home: Home) -> tuple["Ensemble", "Bundle"]:

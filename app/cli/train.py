@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from polyvote.images import Reading
 
 RECIPES = "default, re, se, pep, pep-all, stocda, stocda-pep, mixed, or a TOML file."
-_AUGMENTATIONS = "none, flips, affine, or app1 to app6."
+_AUGMENTATIONS = "none, flips, turns, affine, or app1 to app6."
 
 
 @dataclass(frozen=True)
@@ -81,6 +81,7 @@ class TrainFlags:
     time_limit: float | None = setting(
         None, "Seconds. Members and epochs are planned to fit.", min=1
     )
+    int8: bool = setting(True, "On a CPU, end by building an int8 variant.")
 
 
 def train(
@@ -109,6 +110,7 @@ def train(
         device=run.device,
         skip_bad=intake.skip_bad,
         promote=promote,
+        int8=flags.int8,
         time_limit_s=flags.time_limit,
         fixed=frozenset(changes.given()),
         started=started,
@@ -123,7 +125,7 @@ def augment(
     output: Annotated[Path, typer.Option("--output", "-o", help="A new PNG file.")],
     intake: DataFlags,
     home: Home,
-    augmentation: Annotated[str, typer.Option(help=_AUGMENTATIONS)] = "flips",
+    augmentation: Annotated[str, typer.Option(help=_AUGMENTATIONS)] = "turns",
     flips: Annotated[bool, typer.Option(help="Let it mirror images.")] = True,
     size: Annotated[int, typer.Option(help="The side of each image.", min=8, max=512)] = 224,
     seed: Annotated[int, typer.Option(min=0)] = 0,

@@ -13,10 +13,13 @@ from polyvote.answers import Outcome
 from polyvote.engines.pool import Prepared
 from polyvote.ensemble import Ensemble
 from polyvote.errors import InferenceError
+from polyvote.options import Mode
 from polyvote.replies import Timing
 from polyvote.stopwatch import Stopwatch
 
 logger = logging.getLogger(__name__)
+
+_LANES = 2
 
 
 @dataclass(eq=False)
@@ -35,14 +38,15 @@ class _Waiting(NamedTuple):
 
 class Batcher:
     def __init__(
-        self, ensemble: Ensemble, max_batch: int, on_batch: Callable[[int, float], None]
+        self, ensemble: Ensemble, mode: Mode, size: int, on_batch: Callable[[int, float], None]
     ) -> None:
         """`on_batch` gets each batch's size and its milliseconds in the engine."""
-        self.size = min(max_batch, ensemble.batch_size)
-        self._ensemble, self._on_batch = ensemble, on_batch
+        self._ensemble, self._mode, self._size, self._on_batch = ensemble, mode, size, on_batch
         self._lines: dict[Caller, deque[_Waiting]] = {}  # in the order of their turns
-        self._thread = ThreadPoolExecutor(1, "batcher")
-        self._running: asyncio.Task[None] | None = None
+        self._waiting = 0
+        self._threads = ThreadPoolExecutor(_LANES, "batcher")
+        self._lanes: set[asyncio.Task[None]] = set()
+        self._last_end = Stopwatch()
 
     async def classify(self, image: Prepared, caller: Caller) -> Outcome:
         """Cancelling this drops the image, unless its batch has begun."""
@@ -50,34 +54,37 @@ class Batcher:
         self._lines.setdefault(caller, deque()).append(
             _Waiting(caller, image, outcome, Stopwatch())
         )
-        if not self._running:
+        self._waiting += 1
+        if self._worth_a_batch(beside=len(self._lanes)):
             # In a context of its own, or its log would carry the first caller's request id.
-            self._running = asyncio.create_task(
-                self._run_until_idle(), context=contextvars.Context()
-            )
+            self._lanes.add(asyncio.create_task(self._run_lane(), context=contextvars.Context()))
         result: Outcome = await outcome
         return result
 
     async def close(self) -> None:
-        if self._running:
-            await self._running
-        self._thread.shutdown()
+        await asyncio.gather(*self._lanes)
+        self._threads.shutdown()
 
-    async def _run_until_idle(self) -> None:
-        while batch := self._take_batch():
+    def _worth_a_batch(self, beside: int) -> bool:
+        """A batch beside another fills the workers that the other's end leaves idle."""
+        return not beside or (beside < _LANES and 2 * self._waiting >= self._size)
+
+    async def _run_lane(self) -> None:
+        while self._worth_a_batch(beside=len(self._lanes) - 1) and (batch := self._take_batch()):
             try:
                 await self._run(batch)
             except Exception as error:  # the callers must hear of it, and later batches must run
                 for waiting in (each for each in batch if not each.outcome.done()):
                     waiting.outcome.set_exception(error)
-        self._running = None
+        self._lanes -= {asyncio.current_task()}
 
     def _take_batch(self) -> list[_Waiting]:
         batch: list[_Waiting] = []
-        while self._lines and len(batch) < self.size:
+        while self._lines and len(batch) < self._size:
             caller = next(iter(self._lines))
             line = self._lines.pop(caller)
             waiting = line.popleft()
+            self._waiting -= 1
             if line:
                 self._lines[caller] = line
             if not waiting.outcome.cancelled():
@@ -87,14 +94,16 @@ class Batcher:
 
     async def _run(self, batch: list[_Waiting]) -> None:
         spent, images = Timing(), [waiting.image for waiting in batch]
-        loop = asyncio.get_running_loop()
-        outcomes = await loop.run_in_executor(self._thread, self._ensemble.outcomes, images, spent)
-        self._on_batch(len(batch), spent.inference)
+        outcomes = await asyncio.get_running_loop().run_in_executor(
+            self._threads, self._ensemble.outcomes, images, spent, self._mode
+        )
+        # The time that two batches overlap counts once.
+        self._on_batch(len(batch), min(spent.inference, self._last_end.ms))
+        self._last_end = Stopwatch()
         for cause in {str(each) for each in outcomes if isinstance(each, InferenceError)}:
             logger.error("%s: %s", self._ensemble.manifest.reference, cause)
         for caller in {waiting.caller for waiting in batch}:
-            caller.timing.inference += spent.inference
-            caller.timing.add_members(spent.members, spent.members.values())
+            caller.timing.add(spent)
         for waiting, outcome in zip(batch, outcomes, strict=True):
             if not waiting.outcome.cancelled():
                 waiting.outcome.set_result(outcome)

@@ -5,6 +5,8 @@ import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Executor
 from contextlib import contextmanager
+from dataclasses import replace
+from typing import get_args
 
 from app.server.batcher import Batcher, Caller
 from app.server.errors import overloaded
@@ -12,15 +14,18 @@ from app.server.monitoring import Monitor
 from app.server.uploads import Upload
 from app.settings import Limits
 from polyvote.answers import Outcome
+from polyvote.engines.pool import Prepared
 from polyvote.ensemble import Ensemble, Question
 from polyvote.errors import ImageError
 from polyvote.machine import usable_cores
+from polyvote.options import Mode
 from polyvote.replies import PredictReply
 
 # The weight of the newest timing in the running estimates of the pace.
 _SMOOTHING = 0.2
 # Past this many probabilities, making the answers would hold up the event loop.
 _LARGE_REPLY = 2000
+_THUMBNAIL_BYTES, _THUMBNAIL_PIXELS = 16 << 10, 100 * 100
 
 
 class LoadedVersion:
@@ -39,7 +44,12 @@ class LoadedVersion:
         self._engine_ms, self._decode_ms = ms_per_image, 0.0  # for one image, lately
         self._queue_depth = monitor.queue_depth.labels(ensemble.manifest.name)
         self._batch_size = monitor.batch_size.labels(ensemble.manifest.name)
-        self._batcher = Batcher(ensemble, limits.max_batch, self._record_batch)
+        self._size = min(limits.max_batch, ensemble.batch_size)
+        self._batchers = {
+            mode: Batcher(ensemble, mode, self._size, self._record_batch) for mode in get_args(Mode)
+        }
+        sizes = {member.preprocessing for member in ensemble.manifest.members}
+        self._small_inputs = sum(each.height * each.width for each in sizes) <= _THUMBNAIL_PIXELS
         self._admitted = self._users = 0
         self._unused = asyncio.Event()
         self._unused.set()
@@ -63,7 +73,8 @@ class LoadedVersion:
 
     async def drain_and_close(self) -> None:
         await self._unused.wait()
-        await self._batcher.close()
+        for batcher in self._batchers.values():
+            await batcher.close()
         await asyncio.to_thread(self.ensemble.close)
 
     def free_places(self) -> int:
@@ -75,32 +86,37 @@ class LoadedVersion:
             wait_s = self._admitted * ms_per_image / 1000
             raise overloaded(f"the queue is full, with {self._admitted} images", wait_s / 2)
         # Two batches keep the engine fed. A large request feeds its images through these places.
-        return max(1, min(2 * self._batcher.size, capacity // 4, capacity - self._admitted))
+        return max(1, min(2 * self._size, capacity // 4, capacity - self._admitted))
 
     async def predict(self, uploads: Sequence[Upload], question: Question) -> PredictReply:
         caller, loop, ensemble = Caller(), asyncio.get_running_loop(), self.ensemble
+        batcher = self._batchers[ensemble.mode(question)]
         outcomes: dict[int, Outcome] = {}
         pending = enumerate(uploads)
         # The decoders serve in order of arrival, so one request must not stand in line many times.
         decoding = asyncio.Semaphore(usable_cores() + 1)
 
+        async def decode_on_a_thread(upload: Upload) -> tuple[Prepared | ImageError, float]:
+            async with decoding:
+                decode = ensemble.decode
+                return await loop.run_in_executor(self._decoders, decode, upload.data, question)
+
         async def feed_one_place() -> None:
             for index, upload in pending:
-                async with decoding:
-                    image, spent_ms = await loop.run_in_executor(
-                        self._decoders, ensemble.decode, upload.data, question
-                    )
+                quick = self._decode_here(upload, question) if len(uploads) == 1 else None
+                image, spent_ms = quick or await decode_on_a_thread(upload)
                 self._decode_ms += _SMOOTHING * (spent_ms - self._decode_ms)
                 caller.timing.decode += spent_ms
                 if isinstance(image, ImageError):
                     outcomes[index] = image
                 else:
-                    outcomes[index] = await self._batcher.classify(image, caller)
+                    outcomes[index] = await batcher.classify(image, caller)
 
         with self._holding(min(len(uploads), self.free_places())) as places:
             async with asyncio.TaskGroup() as group:
-                for _ in range(places):
+                for _ in range(places - 1):
                     group.create_task(feed_one_place())
+                await feed_one_place()
 
         def reply() -> PredictReply:
             names = [upload.filename for upload in uploads]
@@ -110,6 +126,15 @@ class LoadedVersion:
 
         size = len(uploads) * (len(ensemble.manifest.labels) + len(ensemble.manifest.members))
         return await asyncio.to_thread(reply) if size > _LARGE_REPLY else reply()
+
+    def _decode_here(self, upload: Upload, question: Question) -> tuple[Prepared, float] | None:
+        """A thumbnail costs less to decode than to hand to a thread and back."""
+        if len(upload.data) > _THUMBNAIL_BYTES or not self._small_inputs:
+            return None
+        # A small file may hold a huge picture.
+        most = min(question.max_pixels, _THUMBNAIL_PIXELS)
+        image, spent_ms = self.ensemble.decode(upload.data, replace(question, max_pixels=most))
+        return None if isinstance(image, ImageError) else (image, spent_ms)
 
     @contextmanager
     def _holding(self, places: int) -> Iterator[int]:

@@ -4,25 +4,24 @@ import contextlib
 import dataclasses
 import functools
 import os
-from importlib import metadata
 from pathlib import Path
 
 from pydantic import ValidationError
 
 from polyvote.atomic import atomic_write
 from polyvote.engines import Plan
+from polyvote.engines.interface import machine_key
 from polyvote.engines.trial import Choice, run_trial
 from polyvote.errors import EngineError
 from polyvote.hashes import hash_bytes
 from polyvote.home import make_home
 from polyvote.isolation import CrashError, run_isolated
-from polyvote.machine import processor, usable_cores
+from polyvote.machine import usable_cores
 from polyvote.manifest import Bundle
 from polyvote.options import EngineOptions
 
 REFERENCE_OPTIONS = EngineOptions(device="cpu", precision="fp32", engine="onnxruntime")
 
-_PACKAGES = ("polyvote", "onnxruntime", "onnxruntime-gpu", "openvino")
 _TRIAL_TIMEOUT_S = 120
 _TRIAL_TIMEOUT_PER_MEMBER_S = 30
 
@@ -35,18 +34,22 @@ def choose_plan(
         plan = Plan.reference(cores=cores, members=len(bundle.manifest.members))
         return Choice(plan=plan, reason="it was asked for")
 
-    memory = home / "cache" / "plans" / f"{_trial_key(bundle, options, cores)}.json"
-    if not afresh:
-        with contextlib.suppress(OSError, ValidationError):
-            return Choice.model_validate_json(memory.read_bytes())
+    if not afresh and (remembered := remembered_plan(bundle, options, home)):
+        return remembered
     choice = _isolated_trial(bundle, options, cores)
     # A read-only home costs only another trial.
     with contextlib.suppress(OSError):
         if choice.settled:
             make_home(home)
-            with atomic_write(memory) as file:
+            with atomic_write(_memory(bundle, options, home)) as file:
                 file.write(choice.model_dump_json().encode())
     return choice
+
+
+def remembered_plan(bundle: Bundle, options: EngineOptions, home: Path) -> Choice | None:
+    with contextlib.suppress(OSError, ValidationError):
+        return Choice.model_validate_json(_memory(bundle, options, home).read_bytes())
+    return None
 
 
 def _isolated_trial(bundle: Bundle, options: EngineOptions, cores: int) -> Choice:
@@ -67,15 +70,10 @@ def _isolated_trial(bundle: Bundle, options: EngineOptions, cores: int) -> Choic
     return Choice(plan=plan, reason=reason, settled=False)
 
 
-def _trial_key(bundle: Bundle, options: EngineOptions, cores: int) -> str:
-    """Everything that the outcome of a trial depends on."""
+def _memory(bundle: Bundle, options: EngineOptions, home: Path) -> Path:
+    """Named after everything that the outcome of a trial depends on."""
     members = [member.id for member in bundle.manifest.members]
     gpus = sorted(Path("/dev").glob("nvidia[0-9]*")), os.environ.get("CUDA_VISIBLE_DEVICES")
     probes = bundle.probes and bundle.probes.name
-    facts = members, probes, options, cores, processor(), gpus, _installed_versions()
-    return hash_bytes(repr(facts).encode())
-
-
-@functools.cache
-def _installed_versions() -> list[list[str]]:
-    return [[found.version for found in metadata.distributions(name=name)] for name in _PACKAGES]
+    facts = members, probes, bundle.variants, options, usable_cores(), gpus, machine_key()
+    return home / "cache" / "plans" / f"{hash_bytes(repr(facts).encode())}.json"

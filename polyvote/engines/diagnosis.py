@@ -3,19 +3,20 @@
 import functools
 import tempfile
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from polyvote.arrays import softmax
+from polyvote.arrays import Floats, softmax
 from polyvote.engines import ENGINES, Plan, Slot
 from polyvote.engines.trial import check_parity
 from polyvote.errors import EngineError
 from polyvote.isolation import CrashError, run_isolated
 from polyvote.record import Record
 
-_SIDE, _CLASSES = 16, 4
+_SIDE, _CLASSES, _STEP = 16, 4, np.float32(1 / 16)
 
 
 class Finding(Record):
@@ -49,27 +50,38 @@ def _try_engine(name: str, device: str) -> tuple[str, ...]:
     engine = ENGINES[name, device]
     precisions = engine.precisions()
     random = np.random.default_rng(0)
-    weights = random.normal(size=(_CLASSES, 3, 1, 1)).astype(np.float32)
-    batch = random.normal(size=(2, 3, _SIDE, _SIDE)).astype(np.float32)
+    # Whole steps, which every precision holds exactly.
+    weights = random.integers(-16, 16, (_CLASSES, 3, 1, 1)).astype(np.float32) * _STEP
+    batch = random.integers(0, 32, (2, 3, _SIDE, _SIDE)).astype(np.float32) * _STEP
     expected = np.einsum("nchw,kc->nkhw", batch, weights[..., 0, 0]).clip(0).mean(axis=(2, 3))
     with tempfile.TemporaryDirectory() as folder:
         slot = Slot(Path(folder, "small.onnx"), _SIDE, _SIDE, max_images=len(batch), streams=1)
-        onnx.save(_small_model(numpy_helper.from_array(weights, "weights")), slot.path)
         for precision in precisions:
+            onnx.save(_small_model(weights, int8=precision == "int8"), slot.path)
             plan = Plan.side_by_side(name, device, precision, cores=1, members=1)
             found = engine.load(slot, plan)(batch)
             check_parity(softmax(expected)[None], softmax(found)[None])
     return precisions
 
 
-def _small_model(weights: onnx.TensorProto) -> onnx.ModelProto:
-    nodes = [
-        helper.make_node("Conv", ["image", weights.name], ["mixed"]),
+def _small_model(weights: Floats, *, int8: bool) -> onnx.ModelProto:
+    constants: dict[str, Any] = {"weights": weights}
+    nodes = []
+    if int8:
+        constants = {"steps": (weights / _STEP).astype(np.int8), "step": _STEP, "zero": np.uint8(0)}
+        nodes = [
+            helper.make_node("QuantizeLinear", ["image", "step", "zero"], ["levels"]),
+            helper.make_node("DequantizeLinear", ["levels", "step", "zero"], ["rounded"]),
+            helper.make_node("DequantizeLinear", ["steps", "step"], ["weights"]),
+        ]
+    nodes += [
+        helper.make_node("Conv", ["rounded" if int8 else "image", "weights"], ["mixed"]),
         helper.make_node("Relu", ["mixed"], ["active"]),
         helper.make_node("GlobalAveragePool", ["active"], ["pooled"]),
         helper.make_node("Flatten", ["pooled"], ["logits"]),
     ]
     image = helper.make_tensor_value_info("image", onnx.TensorProto.FLOAT, ["n", 3, _SIDE, _SIDE])
     logits = helper.make_tensor_value_info("logits", onnx.TensorProto.FLOAT, ["n", _CLASSES])
-    graph = helper.make_graph(nodes, "small", [image], [logits], [weights])
+    tensors = [numpy_helper.from_array(np.asarray(v), name) for name, v in constants.items()]
+    graph = helper.make_graph(nodes, "small", [image], [logits], tensors)
     return helper.make_model(graph, ir_version=8, opset_imports=[helper.make_opsetid("", 17)])

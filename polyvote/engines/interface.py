@@ -1,12 +1,18 @@
 """What an engine is: something that loads an ONNX file and runs batches through it."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
+from importlib import metadata
 from pathlib import Path
 from typing import Protocol, Self
 
 from polyvote.arrays import Floats
+from polyvote.hashes import hash_bytes
+from polyvote.machine import processor
 from polyvote.record import Record
+
+_PACKAGES = ("polyvote", "onnxruntime", "onnxruntime-gpu", "openvino")
 
 Runner = Callable[[Floats], Floats]
 """Normalised float32 [n, 3, height, width] to the model's first output. Safe across threads."""
@@ -57,6 +63,8 @@ class Slot:
     width: int
     max_images: int
     streams: int
+    cache: Path | None = None
+    """A folder of this model's own, for what an engine has compiled."""
 
 
 class Engine(Protocol):
@@ -73,6 +81,13 @@ class Engine(Protocol):
         """The batch size, for inputs of that many pixels, past which it gains nothing."""
 
     def load(self, slot: Slot, plan: Plan) -> Runner: ...
+
+
+@functools.cache
+def machine_key() -> str:
+    """Changes with the processor and the engines' releases, which decide the kernels that run."""
+    found = [[each.version for each in metadata.distributions(name=name)] for name in _PACKAGES]
+    return hash_bytes(repr((processor(), found)).encode())[:16]
 
 
 def cpu_images_per_call(pixels: int) -> int:

@@ -1,6 +1,8 @@
-"""OpenVINO on the CPU, in bf16 where the processor has it."""
+"""OpenVINO on the CPU: in int8, and in bf16 where the processor has it."""
 
+import contextlib
 import functools
+import io
 import queue
 import threading
 from typing import Any
@@ -8,10 +10,10 @@ from typing import Any
 import numpy as np
 
 from polyvote.arrays import Floats
-from polyvote.engines.interface import Plan, Runner, Slot, cpu_images_per_call
+from polyvote.atomic import atomic_write
+from polyvote.engines.interface import Plan, Runner, Slot, cpu_images_per_call, machine_key
 from polyvote.errors import EngineError
-
-_PRECISION_HINTS = {"fp32": "f32", "bf16": "bf16"}
+from polyvote.hashes import hash_bytes, hash_file
 
 
 class OpenVinoCpu:
@@ -23,36 +25,56 @@ class OpenVinoCpu:
 
     def precisions(self) -> tuple[str, ...]:
         native = _core().get_property("CPU", "OPTIMIZATION_CAPABILITIES")
-        return tuple(precision for precision in _PRECISION_HINTS if precision.upper() in native)
+        return tuple(each for each in ("fp32", "bf16", "int8") if each.upper() in native)
 
     def images_per_call(self, pixels: int) -> int:
         return cpu_images_per_call(pixels)
 
     def load(self, slot: Slot, plan: Plan) -> Runner:
+        # This is also the precision of the layers that an int8 model leaves in floating point.
+        half = plan.precision != "fp32" and "bf16" in self.precisions()
+        settings = {
+            "INFERENCE_PRECISION_HINT": "bf16" if half else "f32",
+            "INFERENCE_NUM_THREADS": plan.threads * slot.streams,
+            "NUM_STREAMS": slot.streams,
+            "ENABLE_CPU_PINNING": False,  # every member would be pinned to the same cores
+        }
+        run = _runner(_compiled(slot, settings), slot.streams)
         # OpenVINO 2026.5 deadlocks if two threads make a process's first inference together: one
         # waits for the GIL inside a C++ static's guard, and the other for that guard with the GIL.
         with self._first_use:
             if not self._used:
-                run = _compile(slot, plan)
                 run(np.zeros((1, 3, slot.height, slot.width), np.float32))
                 self._used = True
-                return run
-        return _compile(slot, plan)
+        return run
 
 
-def _compile(slot: Slot, plan: Plan) -> Runner:
-    model = _core().read_model(slot.path)
+def _compiled(slot: Slot, settings: dict[str, Any]) -> Any:
     # A static shape compiles to faster code, and serves wherever a call holds one image.
-    model.reshape([1 if slot.max_images == 1 else -1, 3, slot.height, slot.width])
-    settings = {
-        "INFERENCE_PRECISION_HINT": _PRECISION_HINTS[plan.precision],
-        "INFERENCE_NUM_THREADS": plan.threads * slot.streams,
-        "NUM_STREAMS": slot.streams,
-        "ENABLE_CPU_PINNING": False,  # every member would be pinned to the same cores
-    }
+    shape = [1 if slot.max_images == 1 else -1, 3, slot.height, slot.width]
+    key = hash_bytes(repr((shape, settings, machine_key())).encode())[:16]
+    # A copy is named by its own hash: OpenVINO would run a damaged one without a word.
+    for path in slot.cache.glob(f"{key}-*") if slot.cache else ():
+        if path.name == f"{key}-{hash_file(path)}":
+            return _core().import_model(io.BytesIO(path.read_bytes()), "CPU", settings)
+    model = _core().read_model(slot.path)
+    model.reshape(shape)
     compiled = _core().compile_model(model, "CPU", settings)
-    idle: queue.SimpleQueue[Any] = queue.SimpleQueue()
-    for _ in range(slot.streams):
+    if slot.cache:
+        content = compiled.export_model().getvalue()
+        # A read-only home costs only time.
+        with (
+            contextlib.suppress(OSError),
+            atomic_write(slot.cache / f"{key}-{hash_bytes(content)}") as file,
+        ):
+            file.write(content)
+    return compiled
+
+
+def _runner(compiled: Any, streams: int) -> Runner:
+    # The request that was used last comes first, so the others' memory stays untouched.
+    idle: queue.LifoQueue[Any] = queue.LifoQueue()
+    for _ in range(streams):
         idle.put(compiled.create_infer_request())
 
     def run(batch: Floats) -> Floats:

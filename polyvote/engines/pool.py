@@ -1,17 +1,21 @@
-"""Runs all the members of a version over a batch, side by side."""
+"""Runs the members of a version over a batch, side by side."""
 
 import math
-from collections.abc import Sequence
+import statistics
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
+from functools import partial
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from polyvote.arrays import Floats, Pixels, Probabilities, softmax
+from polyvote.arrays import Floats, Indices, Pixels, Probabilities, softmax
 from polyvote.engines import ENGINES, Plan, Runner, Slot
-from polyvote.errors import EngineError, InferenceError
+from polyvote.errors import InferenceError, LoadError
 from polyvote.machine import return_freed_memory
 from polyvote.manifest import Bundle, Member
+from polyvote.options import Mode
 from polyvote.stopwatch import Stopwatch
 
 Prepared = tuple[Pixels, ...]
@@ -19,6 +23,8 @@ Prepared = tuple[Pixels, ...]
 
 # A batch ends with some workers idle. Several rounds of work make that tail negligible.
 _ROUNDS_PER_BATCH = 4
+# Calls that are quicker than this cost more to hand to a worker than to make.
+_HANDOVER_MS = 0.15
 
 
 class Outputs(NamedTuple):
@@ -30,64 +36,97 @@ class _Loaded(NamedTuple):
     member: Member
     run: Runner
     input_index: int
-    columns: list[int]  # for each label of the ensemble, the member's output of that name
+    columns: Indices  # for each label of the ensemble, the member's output of that name
 
 
 class MemberPool:
-    def __init__(self, bundle: Bundle, plan: Plan) -> None:
+    def __init__(self, bundle: Bundle, plan: Plan, cache: Path | None = None) -> None:
+        """An engine may keep compiled members in the folder `cache`."""
         self.plan = plan
-        self._bundle = bundle
+        self._bundle, self._cache = bundle, cache
         self._engine = ENGINES[plan.engine, plan.device]
-        members = bundle.manifest.members
+        members, self._stopping = bundle.manifest.members, bundle.manifest.stopping_rule
         self.preprocessings = tuple(dict.fromkeys(member.preprocessing for member in members))
         self._images_per_call = self._engine.images_per_call(
             max(p.height * p.width for p in self.preprocessings)
         )
         self.batch_size = self._images_per_call * plan.workers * _ROUNDS_PER_BATCH
+        self._call_ms = math.inf  # lately
         self._workers = ThreadPoolExecutor(plan.workers, "member")
-        self._members = list(self._workers.map(self._load, members))
+        self._members = list(self._workers.map(self._load, range(len(members))))
         return_freed_memory()
 
-    def _load(self, member: Member) -> _Loaded:
-        manifest, size = self._bundle.manifest, member.preprocessing
-        streams = math.ceil(self.plan.workers / len(manifest.members))
-        path = self._bundle.files[member.sha256]
-        slot = Slot(path, size.height, size.width, self._images_per_call, streams)
+    def _load(self, index: int) -> _Loaded:
+        manifest, workers = self._bundle.manifest, self.plan.workers
+        member = manifest.members[index]
+        size, digest = member.preprocessing, self._bundle.runs_as(member, self.plan.precision)
+        # In adaptive mode the first members do most of the work, so they get more of the workers.
+        streams = math.ceil(workers / (self._stopping.order.index(index) // 2 + 1))
+        cache = self._cache / digest if self._cache else None
+        slot = Slot(
+            self._bundle.files[digest],
+            size.height,
+            size.width,
+            self._images_per_call,
+            streams,
+            cache,
+        )
         try:
             run = self._engine.load(slot, self.plan)
         except Exception as error:  # the engines' errors share no narrower base
-            raise EngineError(f"{self.plan} cannot load member {member.name}: {error}") from error
+            raise LoadError(f"{self.plan} cannot load member {member.name}: {error}") from error
         position = {label: index for index, label in enumerate(member.labels)}
-        columns = [position[label] for label in manifest.labels]
+        columns = np.array([position[label] for label in manifest.labels])
         return _Loaded(member, run, self.preprocessings.index(size), columns)
 
     def prepare(self, pixels: Pixels) -> Prepared:
         return tuple(preprocessing.resize(pixels) for preprocessing in self.preprocessings)
 
-    def run(self, images: Sequence[Prepared]) -> Outputs:
+    def run(self, images: Sequence[Prepared], mode: Mode = "full") -> Outputs:
         inputs = [
             preprocessing.normalise(np.stack([image[index] for image in images]))
             for index, preprocessing in enumerate(self.preprocessings)
         ]
-        pieces = self._pieces(len(images))
-        # Neighbouring calls go to different members, so they do not wait for one member's streams.
-        calls = [
-            (index, piece, self._workers.submit(_call, loaded, inputs[loaded.input_index][piece]))
-            for piece in pieces
-            for index, loaded in enumerate(self._members)
-        ]
-        wait(call for _, _, call in calls)
-        shape = len(self._members), len(images), len(self._bundle.manifest.labels)
-        outputs = Outputs(np.empty(shape), [0.0] * len(self._members))
-        for index, piece, call in calls:
-            outputs.probabilities[index, piece], spent_ms = call.result()
-            outputs.member_ms[index] += spent_ms
-        return outputs
+        count = len(self._members)
+        found = np.zeros((count, len(images), len(self._bundle.manifest.labels)))
+        timings: list[tuple[int, float]] = []
 
-    def _pieces(self, images: int) -> list[slice]:
+        def ask(index: int, rows: slice | Indices) -> None:
+            loaded = self._members[index]
+            found[index, rows], spent_ms = _call(loaded, inputs[loaded.input_index][rows])
+            timings.append((index, spent_ms))
+
+        def ask_in_turn(piece: slice) -> None:
+            undecided = np.arange(piece.start, piece.stop)
+            for voters, index in enumerate(self._stopping.order, 1):
+                ask(index, undecided)
+                totals = found[:, undecided].sum(axis=0)
+                if not len(undecided := undecided[~self._stopping.stops(totals, voters)]):
+                    break
+
+        if mode == "adaptive":
+            self._do([partial(ask_in_turn, piece) for piece in self._pieces(len(images), 1)])
+        else:
+            # Neighbouring calls go to different members, so they do not wait for one's streams.
+            pieces = self._pieces(len(images), count)
+            self._do([partial(ask, index, piece) for piece in pieces for index in range(count)])
+        member_ms = [0.0] * count
+        for index, spent_ms in timings:
+            member_ms[index] += spent_ms
+        self._call_ms = statistics.median(spent_ms for _, spent_ms in timings)
+        return Outputs(found, member_ms)
+
+    def _do(self, jobs: Sequence[Callable[[], None]]) -> None:
+        if self._call_ms < _HANDOVER_MS:
+            for job in jobs:
+                job()
+            return
+        for call in wait([self._workers.submit(job) for job in jobs]).done:
+            call.result()
+
+    def _pieces(self, images: int, calls_each: int) -> list[slice]:
         """Cut a batch so that no call is too large and every worker gets as many calls."""
-        workers = self.plan.workers
-        balanced = workers // math.gcd(workers, len(self._members))
+        balanced = self.plan.workers // math.gcd(self.plan.workers, calls_each)
         count = min(images, balanced * math.ceil(images / self._images_per_call / balanced))
         return [slice(images * n // count, images * (n + 1) // count) for n in range(count)]
 

@@ -3,11 +3,14 @@
 import contextlib
 import dataclasses
 import functools
+import itertools
+from collections.abc import Iterable
 
 import numpy as np
 
 from polyvote.arrays import Pixels, Probabilities
 from polyvote.engines import ENGINES, Plan
+from polyvote.engines.interface import machine_key
 from polyvote.engines.pool import MemberPool
 from polyvote.errors import EngineError
 from polyvote.manifest import Bundle, Manifest
@@ -15,6 +18,7 @@ from polyvote.options import EngineOptions
 from polyvote.probes import load_probes
 from polyvote.record import Record
 from polyvote.stopwatch import Stopwatch
+from polyvote.variants import Drift, Variant, load_check, views
 
 # The gate, on the largest change in any probability of an image.
 MAX_MEAN_FUSED_CHANGE = 0.01
@@ -38,7 +42,7 @@ class Choice(Record):
 def run_trial(bundle: Bundle, options: EngineOptions, cores: int) -> Choice:
     """Time each plan that the options allow, and take the fastest that passes the gate."""
     members = len(bundle.manifest.members)
-    plans, notes = _candidates(options, cores, members)
+    plans, notes = _candidates(bundle, options, cores)
     probes = load_probes(bundle.probes)
     rates = _time_plans(bundle, plans, probes, notes)
     reference = Plan.reference(cores=cores, members=members)
@@ -49,7 +53,9 @@ def run_trial(bundle: Bundle, options: EngineOptions, cores: int) -> Choice:
 
     for plan in sorted(rates, key=merit, reverse=True):
         try:
-            if not plan.is_reference:
+            if plan.precision in bundle.variants:
+                _check_variant(bundle, plan, bundle.variants[plan.precision])
+            elif not plan.is_reference:
                 check_parity(expected(), answers(bundle, plan, probes))
         except EngineError as error:
             notes.append(f"{plan} was rejected: {error}")
@@ -67,10 +73,10 @@ def run_trial(bundle: Bundle, options: EngineOptions, cores: int) -> Choice:
     )
 
 
-def _candidates(options: EngineOptions, cores: int, members: int) -> tuple[list[Plan], list[str]]:
+def _candidates(bundle: Bundle, options: EngineOptions, cores: int) -> tuple[list[Plan], list[str]]:
     """The plans worth timing, and why other engines offer none."""
     plans: list[Plan] = []
-    notes = []
+    notes, members = [], len(bundle.manifest.members)
     for (name, device), engine in ENGINES.items():
         if options.engine not in ("auto", name) or options.device not in ("auto", device):
             continue
@@ -82,12 +88,30 @@ def _candidates(options: EngineOptions, cores: int, members: int) -> tuple[list[
         if options.precision not in ("auto", *offered):
             notes.append(f"{name} on {device} has no {options.precision} on this machine")
         for precision in (p for p in offered if options.precision in ("auto", p)):
+            if precision == "int8" and (lack := _why_no_int8(bundle)):
+                notes.append(lack)
+                continue
             layout = functools.partial(Plan.side_by_side, name, device, precision)
             if device == "cpu":
                 plans += [layout(cores=cores, members=members), layout(cores=cores, members=1)]
             else:
                 plans.append(layout(cores=1, members=members))
     return list(dict.fromkeys(plans)), notes
+
+
+def _why_no_int8(bundle: Bundle) -> str | None:
+    if variant := bundle.variants.get("int8"):
+        return None if variant.files else str(variant)
+    return "there is no int8 variant; `polyvote optimize` builds one"
+
+
+def _check_variant(bundle: Bundle, plan: Plan, variant: Variant) -> None:
+    """Integer kernels differ between processors, so each kind must pass the gate itself."""
+    if variant.checked_on != machine_key():
+        images, expected = load_check(bundle.files[str(variant.probes)])
+        found = answers(bundle, plan, views(images, len(expected)))
+        if not (drift := Drift.between(expected, found.mean(axis=0))).passes:
+            raise EngineError(str(drift))
 
 
 def _time_plans(
@@ -115,9 +139,13 @@ def _time_ms(pool: MemberPool, batch: list[tuple[Pixels, ...]]) -> float:
     return stopwatch.ms
 
 
-def answers(bundle: Bundle, plan: Plan, probes: Pixels) -> Probabilities:
+def answers(bundle: Bundle, plan: Plan, probes: Iterable[Pixels]) -> Probabilities:
+    """Every member's, of shape [members, probes, classes]."""
     with contextlib.closing(MemberPool(bundle, plan)) as pool:
-        return pool.run([pool.prepare(probe) for probe in probes]).probabilities
+        prepared, found = map(pool.prepare, probes), []
+        while batch := list(itertools.islice(prepared, pool.batch_size)):
+            found.append(pool.run(batch).probabilities)
+        return np.concatenate(found, axis=1)
 
 
 def check_parity(expected: Probabilities, found: Probabilities) -> None:

@@ -15,6 +15,11 @@ from polyvote.fusion.weights import Weights, fit_weights
 from polyvote.record import Record
 
 
+def _mean(members: Probabilities, fusion: "Fusion") -> Fused:
+    """Over the members that voted: in adaptive mode the others' rows are zeros."""
+    return Fused.likeliest(members.sum(axis=0) / members.any(axis=2).sum(axis=0)[:, None])
+
+
 def _weighted(members: Probabilities, fusion: "Fusion") -> Fused:
     return Fused.likeliest(np.average(members, axis=0, weights=fusion.weights))
 
@@ -25,7 +30,7 @@ def _ridge(members: Probabilities, fusion: "Fusion") -> Fused:
 
 
 RULES: dict[str, Callable[[Probabilities, "Fusion"], Fused]] = {
-    "mean": lambda members, _: Fused.likeliest(members.mean(axis=0)),
+    "mean": _mean,
     "weighted": _weighted,
     "majority": lambda members, fusion: majority(members, fusion.ranking),
     "ridge": _ridge,

@@ -17,6 +17,7 @@ def test_the_reply_has_the_documented_form(server):
     reply = server.predict(picture(RED)).json()
     timing, [answer] = reply.pop("timing_ms"), reply.pop("predictions")
     runtime = {"engine": "onnxruntime", "device": "cpu", "precision": "fp32"}
+    assert reply.pop("mode") == "full"
     assert reply == {"ensemble": "colours", "version": 1, "fusion": "mean", "runtime": runtime}
     assert answer == {
         "filename": "0.png",

@@ -74,6 +74,53 @@ def colour_model(path, gain=1.0, order=(0, 1, 2), then=(), layers=0, shape=("n",
     return save_graph(path, nodes, weights, shape)
 
 
+def residual_model(path, seed=0, gain=1.0):
+    """A colour model with a residual block of random weights, whose channels differ in scale."""
+    random, width = np.random.default_rng(seed), 16
+    scales = np.exp(random.uniform(-3, 0, (width, 1, 1, 1)))
+    stem = random.normal(0, 0.1, (width, 3, 3, 3))
+    stem[:6] = 0
+    stem[range(6), [0, 1, 2] * 2, 1, 1] = [1] * 3 + [-1] * 3
+    inner, outer = random.normal(0, 0.05, (2, width, width, 3, 3))
+    kernels = {"stem": stem, "inner": inner * scales, "outer": outer / scales[:, 0]}
+    kernels["last"] = np.eye(width)[..., None, None]
+    weights = {name: kernel.astype(np.float32) for name, kernel in kernels.items()}
+    weights["mix"] = np.float32(gain) * (np.eye(width, 3, dtype="f") - np.eye(width, 3, -3, "f"))
+
+    def convolve(source, name):
+        pads = [weights[name].shape[-1] // 2] * 4
+        return helper.make_node("Conv", [source, name], [f"{name}-out"], pads=pads)
+
+    nodes = [
+        convolve("image", "stem"),
+        helper.make_node("Relu", ["stem-out"], ["a"]),
+        convolve("a", "inner"),
+        helper.make_node("Relu", ["inner-out"], ["b"]),
+        convolve("b", "outer"),
+        helper.make_node("Add", ["outer-out", "a"], ["sum"]),
+        helper.make_node("Relu", ["sum"], ["c"]),
+        convolve("c", "last"),
+        helper.make_node("GlobalAveragePool", ["last-out"], ["pooled"]),
+        helper.make_node("Flatten", ["pooled"], ["flat"]),
+        helper.make_node("MatMul", ["flat", "mix"], ["logits"]),
+    ]
+    return save_graph(path, nodes, weights)
+
+
+def write_colours(folder, per_class, seed=0, spread=45, contrast=70, speckle=12):
+    """Class folders of speckled pictures, of which a few lie near another class's colour."""
+    random = np.random.default_rng(seed)
+    for label, colour in zip(LABELS, MEAN * 255 + contrast * (np.eye(3) - 1 / 3), strict=True):
+        (folder / label).mkdir(parents=True, exist_ok=True)
+        for number in range(per_class):
+            levels = (
+                colour + random.uniform(-spread, spread, 3) + random.normal(0, speckle, (16, 16, 3))
+            )
+            picture = Image.fromarray(levels.clip(0, 255).astype(np.uint8))
+            picture.save(folder / label / f"{seed}-{number}.png")
+    return folder
+
+
 def member_of(path, labels=LABELS, side=SIDE, **fields):
     preprocessing = Preprocessing(height=side, width=side)
     return Member(

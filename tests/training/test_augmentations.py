@@ -61,8 +61,8 @@ def span(values):
 
 
 def test_the_sets_grow_as_published():
-    assert [growth(name, True) for name in AUGMENTATIONS] == [1, 1, 4, 7, 5, 4, 4, 4, 1]
-    assert [growth(name, False) for name in AUGMENTATIONS] == [1, 1, 2, 5, 3, 4, 4, 4, 1]
+    assert [growth(name, True) for name in AUGMENTATIONS] == [1, 1, 1, 4, 7, 5, 4, 4, 4, 1]
+    assert [growth(name, False) for name in AUGMENTATIONS] == [1, 1, 1, 2, 5, 3, 4, 4, 4, 1]
 
 
 @pytest.mark.filterwarnings("error")
@@ -96,7 +96,7 @@ def test_the_seed_decides_the_images_and_only_some_change_with_the_epoch(name):
     assert np.array_equal(first[:12], images.images) == name.startswith("app")
 
 
-@pytest.mark.parametrize("name", ["flips", "app1", "app2", "app3", "affine"])
+@pytest.mark.parametrize("name", ["flips", "turns", "app1", "app2", "app3", "affine"])
 def test_nothing_is_mirrored_without_flips(name):
     spots = np.zeros((32, 32, 3), np.uint8)
     spots[10:14, 10:14, 0] = spots[10:14, 18:22, 1] = spots[18:22, 10:14, 2] = 255
@@ -110,6 +110,7 @@ def test_nothing_is_mirrored_without_flips(name):
     ("name", "kind", "places"),
     [
         ("flips", "flips", {9 + 5j, -9 + 5j, 9 - 5j, -9 - 5j}),
+        ("turns", "turns", {at * 1j**turn for at in (9 + 5j, 9 - 5j) for turn in range(4)}),
         ("app1", "left-right", {9 + 5j, -9 + 5j}),
         ("app1", "up-down", {9 + 5j, 9 - 5j}),
     ],

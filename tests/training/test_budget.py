@@ -53,7 +53,7 @@ def length(budget, networks, optional=False):
 
 def test_the_time_left_is_shared_between_the_members_left():
     first = length(budget(300, spent=91), two_members())
-    assert (first.epochs, first.seconds) == (math.inf, pytest.approx(100 - 3.5, abs=0.5))
+    assert (first.epochs, first.seconds) == (math.inf, pytest.approx(100 - 1.1, abs=0.5))
     assert length(budget(300, fill=False), two_members()).epochs == 8
 
 

@@ -8,6 +8,7 @@ from safetensors.torch import save_file
 
 from polyvote.errors import InvalidInputError
 from tests.support.server import REFERENCE, serving
+from training.centring import centred_head
 from training.networks import Blueprint
 from training.networks.fg_unet import FgUnet
 from training.plans import plan_networks
@@ -127,3 +128,25 @@ def test_augment_writes_a_sheet_and_overwrites_nothing(cli, data, tmp_path):
     cli(*command)
     assert (tmp_path / "sheet.png").read_bytes().startswith(b"\x89PNG")
     assert "exists" in cli(*command, fails=True).err
+
+
+def test_a_centred_head_answers_the_same_once_it_is_folded():
+    network, _ = Blueprint("test_resnet", "none").build(Settings(size=32), classes=3, seed=0)
+    images, names = torch.randn(8, 3, 32, 32), list(network.state_dict())
+    with centred_head(network):
+        torch.nn.init.normal_(network.fc.weight)
+        network.train()(images + 1)
+        centred = network.eval()(images).detach()
+    assert network(images).detach() == pytest.approx(centred, abs=1e-4)
+    assert list(network.state_dict()) == names
+
+
+def test_only_pretrained_early_stages_are_frozen(tmp_path):
+    def frozen(weights, **changes):
+        recipe = find_recipe("default", size=32, **changes)
+        network, _ = Blueprint("test_resnet", weights).build(recipe, classes=3, seed=0)
+        return {name.split(".")[0] for name, p in network.named_parameters() if not p.requires_grad}
+
+    save_file(timm.create_model("test_resnet").state_dict(), path := tmp_path / "w.safetensors")
+    assert frozen(str(path)) == {"conv1", "bn1", "layer1", "layer2"}
+    assert not frozen("none") | frozen(str(path), activations=["all"])

@@ -41,6 +41,7 @@ class Augmentation:
 AUGMENTATIONS = {
     "none": Augmentation((ORIGINAL,)),
     "flips": Augmentation(("flips",), fresh=True),
+    "turns": Augmentation(("turns",), fresh=True),
     "app1": Augmentation((ORIGINAL, "left-right", "up-down", "scale")),
     "app2": Augmentation((ORIGINAL, "left-right", "up-down", "scale", "rotate", "shift", "shear")),
     "app3": Augmentation((ORIGINAL, "left-right", "up-down", "rotate", "shift")),

@@ -32,6 +32,11 @@ def _flips(image: Pixels, random: Generator) -> Pixels:
     return _up_down(_left_right(image, random), random)
 
 
+def _turns(image: Pixels, random: Generator) -> Pixels:
+    """Any of the eight ways to lay a square down."""
+    return _flips(image.swapaxes(0, 1) if random.random() < 0.5 else image, random)
+
+
 def _scale(image: Pixels, random: Generator) -> Pixels:
     return _warp(image, np.eye(2) * random.uniform(1, 1.2))
 
@@ -94,6 +99,7 @@ _TRANSFORMS: dict[str, Callable[[Pixels, Generator], Pixels]] = {
     "left-right": _left_right,
     "up-down": _up_down,
     "flips": _flips,
+    "turns": _turns,
     "scale": _scale,
     "rotate": _rotate,
     "shift": _shift,
@@ -103,7 +109,7 @@ _TRANSFORMS: dict[str, Callable[[Pixels, Generator], Pixels]] = {
     "sharpen": _sharpen,
     "tint": _tint,
 }
-MIRRORING = frozenset({"left-right", "up-down", "flips"})
+MIRRORING = frozenset({"left-right", "up-down", "flips", "turns"})
 
 
 def transform(orders: Sequence[Order], originals: Levels) -> Levels:

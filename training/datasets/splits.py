@@ -58,6 +58,21 @@ def assign_parts(images: Sequence[Image], known: Mapping[str, Part]) -> list[Par
     )
 
 
+def halve(images: Sequence[Image], known: Mapping[str, str]) -> list[Part]:
+    """Divide images that nothing learned from between tuning and check, as a given val is."""
+    clusters = []
+    for members in sorted(find_clusters(images), key=_rank):
+        earlier = {known.get(image.file_hash) for image in members}
+        # One that was ever tested on, or tuned on, cannot go back to being checked on.
+        settled: list[Part] = [part for part in ("test", *SET_ASIDE) if part in earlier]
+        labels = Counter(image.sample.label for image in members)
+        part = settled[0] if settled else "check"
+        clusters.append(_Cluster(members, labels, part, bool(settled), in_val=part != "test"))
+    _halve([cluster for cluster in clusters if cluster.in_val])
+    parts = {image.slot: cluster.part for cluster in clusters for image in cluster.images}
+    return [parts[image.slot] for image in images]
+
+
 def _rank(members: list[Image]) -> tuple[str, str]:
     """A group ranks by its name, so that it stays where it is when it gains images."""
     first_file = min(image.file_hash for image in members)

@@ -39,6 +39,8 @@ class Blueprint:
                 f"{settings.weights}: {str(error)[:300]}"
             ) from error
         if not pool:
+            if self._weights:  # only pretrained layers that are left as they were can be trusted
+                _freeze(network, settings.frozen_stride)
             return network, []
         names = list(ACTIVATIONS) if "all" in pool else pool
         return network, replace_activations(
@@ -51,6 +53,19 @@ def head_parameters(network: Any) -> list[nn.Parameter]:
     return [
         p for head in (heads if isinstance(heads, tuple) else [heads]) for p in head.parameters()
     ]
+
+
+def _freeze(network: Any, stride: int) -> None:
+    """Fix the early stages: those that shrink the image at most `stride` times."""
+    stages = [each for each in getattr(network, "feature_info", []) if each["reduction"] <= stride]
+    names = [name for name, _ in network.named_modules()]
+    if stages and stages[-1]["module"] in names and len(stages) < len(network.feature_info):
+        last = [*network.get_submodule(stages[-1]["module"]).modules()][-1]
+        for module in network.modules():
+            for parameter in module.parameters(recurse=False):
+                parameter.requires_grad = False
+            if module is last:
+                break
 
 
 def _fetch_weights(source: str) -> Path:

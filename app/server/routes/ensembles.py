@@ -14,6 +14,7 @@ from polyvote.limits import MAX_MEMBERS
 from polyvote.manifest import Manifest
 from polyvote.names import LIVE, MAX_VERSION, NAME_PATTERN, Name, Reference, check_alias
 from polyvote.record import Record
+from polyvote.variants import Variant
 from registry import EnsembleEntry
 
 router = APIRouter(prefix="/ensembles", tags=["ensembles"], dependencies=[KnownQuery])
@@ -30,6 +31,7 @@ class EnsembleList(BaseModel):
 
 class VersionDetail(Manifest):
     aliases: list[str]
+    variants: dict[str, Variant]
     load: LoadState
 
 
@@ -159,5 +161,6 @@ async def _detail(service: Service, reference: Reference) -> VersionDetail:
     return VersionDetail(
         **dict(stored.bundle.manifest),
         aliases=[target for target in targets if isinstance(target, str)],
+        variants=dict(stored.bundle.variants),
         load=service.residents.state(stored.id),
     )

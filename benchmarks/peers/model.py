@@ -1,11 +1,10 @@
-"""The same ensemble behind LitServe, tuned as a careful engineer would tune it."""
+"""What a peer's user has to write: decoding, the members, and their mean."""
 
 import argparse
 import io
 import os
 from pathlib import Path
 
-import litserve
 import numpy as np
 from PIL import Image
 
@@ -41,40 +40,32 @@ def openvino_member(path, size):
 ENGINES = {"onnxruntime": onnxruntime_member, "openvino": openvino_member}
 
 
-class EnsembleApi(litserve.LitAPI):
-    def __init__(self, engine, paths, size):
-        super().__init__(max_batch_size=8, batch_timeout=0.001)
-        self.engine, self.paths, self.size = engine, paths, size
+def parse_arguments():
+    parser = argparse.ArgumentParser()
+    parser.add_argument("engine", choices=ENGINES)
+    parser.add_argument("size", type=int)
+    parser.add_argument("members", type=Path, nargs="+")
+    parser.add_argument("--batch", type=int, default=8)
+    parser.add_argument("--workers", type=int, default=1)
+    parser.add_argument("--port", type=int)
+    return parser.parse_known_args()[0]
 
-    def setup(self, device):
-        self.members = [ENGINES[self.engine](path, self.size) for path in self.paths]
 
-    def decode_request(self, request):
-        image = Image.open(io.BytesIO(request["files"].file.read())).convert("RGB")
+class Model:
+    def __init__(self, given):
+        self.size = given.size
+        self.members = [ENGINES[given.engine](str(path), given.size) for path in given.members]
+
+    def decode(self, data):
+        image = Image.open(io.BytesIO(data)).convert("RGB")
         pixels = np.asarray(image.resize((self.size, self.size), Image.Resampling.BICUBIC))
         return ((pixels.astype(np.float32) / 255 - MEAN) / STD).transpose(2, 0, 1)
 
-    def batch(self, inputs):
-        return np.ascontiguousarray(np.stack(inputs))
-
-    def predict(self, batch):
+    def predict(self, inputs):
+        batch = np.ascontiguousarray(np.stack(inputs))
         logits = np.stack([member(batch) for member in self.members], axis=1)
         weights = np.exp(logits - logits.max(axis=2, keepdims=True))
-        return list(weights / weights.sum(axis=2, keepdims=True))
-
-    def encode_response(self, members):
-        return {"probabilities": members.mean(axis=0).tolist(), "votes": members.argmax(1).tolist()}
-
-
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser()
-    parser.add_argument("engine", choices=ENGINES)
-    parser.add_argument("export", type=Path)
-    parser.add_argument("size", type=int)
-    parser.add_argument("port", type=int)
-    given = parser.parse_args()
-    paths = sorted(map(str, given.export.glob("members/*.onnx")))
-    server = litserve.LitServer(
-        EnsembleApi(given.engine, paths, given.size), accelerator="cpu", timeout=False
-    )
-    server.run(host="127.0.0.1", port=given.port, generate_client_file=False, log_level="warning")
+        return [
+            {"probabilities": own.mean(axis=0).tolist(), "votes": own.argmax(1).tolist()}
+            for own in weights / weights.sum(axis=2, keepdims=True)
+        ]

@@ -1,0 +1,77 @@
+"""`polyvote optimize`."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from app.cli.ensembles import report_new_version
+from app.cli.flags import Home, Json, Promote, Version
+from app.cli.output import ProgressDisplay, print_json, print_table, say
+from polyvote.options import Device, EngineOptions, Mode, setting
+
+if TYPE_CHECKING:
+    from polyvote.pruning import Size
+
+
+@dataclass(frozen=True)
+class OptimizeFlags:
+    max_members: int | None = setting(None, "Keep the best subset of this size.", min=1)
+    budget_ms: float | None = setting(
+        None, "Keep the best subset that takes this long an image here.", min=1e-6
+    )
+    default_mode: Mode | None = setting(None, "The mode for callers who name none.")
+    int8: bool = setting(True, "Build an int8 variant.")
+    device: Device = setting("auto", "Where members are scored and timed.")
+
+
+def optimize(
+    version: Version,
+    data: Annotated[
+        Path, typer.Option(help="Labelled images. Those that a member learned from are left out.")
+    ],
+    flags: OptimizeFlags,
+    home: Home,
+    promote: Promote = False,
+    as_json: Json = False,
+) -> None:
+    """Build and check an int8 variant, fit adaptive mode, and weigh or prune the members."""
+    from polyvote.names import Reference
+    from training.optimising import Wishes, optimise
+
+    registry, options = home.registry(), EngineOptions(flags.device)
+    wishes = Wishes(flags.max_members, flags.budget_ms, flags.default_mode, flags.int8, promote)
+    with ProgressDisplay() as progress:
+        result = optimise(registry, Reference.parse(version), data, wishes, options, progress)
+    say(
+        f"Used {result.images['tuning']:,} images for tuning and {result.images['check']:,} for "
+        f"the check, and left out {result.left_out:,} that a member learned from."
+    )
+    for failure in result.failures:
+        say(f"Left out {failure.filename}: {failure.error.message}")
+    if as_json:
+        print_json(result)
+        return
+    _print_sizes(result.sizes)
+    if result.variant:
+        print(f"Variant {result.variant}.")
+    if result.new_version:
+        report_new_version(registry, result.new_version, as_json=False)
+
+
+def _print_sizes(sizes: "list[Size]") -> None:
+    print_table(
+        ("members", "added", "ms an image", "check accuracy", "tuning log loss", "contribution"),
+        (
+            (
+                size.members,
+                size.added,
+                f"{size.ms_per_image:.3g}",
+                f"{size.check_accuracy:.1%}",
+                f"{size.tuning_log_loss:.3f}",
+                f"{size.contribution:+.3f}",
+            )
+            for size in sizes
+        ),
+    )

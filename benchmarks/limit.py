@@ -1,0 +1,56 @@
+"""How much arithmetic a member takes, and how much the processor can do."""
+
+import math
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import onnx
+from onnx import helper
+
+from polyvote.engines import ENGINES, Slot
+from tests.support.models import save_graph
+from training.quantising.building import METHODS
+from training.quantising.graph import Graph
+from training.quantising.observing import observe
+from training.quantising.rounding import candidates, round_to_int8
+
+SIDE, WIDTH, LAYERS = 28, 256, 12
+
+
+def operations(path):
+    """Multiplications and additions in the convolutions, for one image."""
+    graph = onnx.shape_inference.infer_shapes(onnx.load(path)).graph
+    shapes = {v.name: [d.dim_value for d in v.type.tensor_type.shape.dim] for v in graph.value_info}
+    shapes |= {tensor.name: tensor.dims for tensor in graph.initializer}
+    convolutions = (node for node in graph.node if node.op_type == "Conv")
+    return sum(2 * math.prod([*shapes[n.input[1]], *shapes[n.output[0]][2:]]) for n in convolutions)
+
+
+def best_rate(plan):
+    """Operations a second on the easiest work: wide convolutions that fit the cache."""
+    random, nodes, weights, last = np.random.default_rng(0), [], {}, "image"
+    for layer in range(LAYERS):
+        shape = WIDTH, WIDTH if layer else 3, 3, 3
+        weights[f"w{layer}"] = random.normal(0, 0.03, shape).astype(np.float32)
+        nodes.append(helper.make_node("Conv", [last, f"w{layer}"], [f"c{layer}"], pads=[1] * 4))
+        nodes.append(helper.make_node("Relu", [f"c{layer}"], [last := f"r{layer}"]))
+    nodes.append(helper.make_node("Flatten", [last], ["flat"]))
+    image = random.normal(size=(1, 3, SIDE, SIDE)).astype(np.float32)
+    with tempfile.TemporaryDirectory() as folder:
+        path = save_graph(Path(folder, "wide.onnx"), nodes, weights, ("n", 3, SIDE, SIDE))
+        work = operations(path)
+        if plan.precision == "int8":
+            graph = Graph(onnx.load(path))
+            seen = observe(graph, [node.input[0] for node in candidates(graph)], image)
+            onnx.save(round_to_int8(graph, seen, METHODS[0]), path)
+        run = ENGINES[plan.engine, plan.device].load(Slot(path, SIDE, SIDE, 1, plan.workers), plan)
+    rates, calls = [], 4 * plan.workers
+    with ThreadPoolExecutor(plan.workers) as workers:
+        for _ in range(4):
+            started = time.perf_counter()
+            list(workers.map(run, [image] * calls))
+            rates.append(calls * work / (time.perf_counter() - started))
+    return max(rates)

@@ -1,0 +1,40 @@
+"""Everything that a version learns after its members have: fitted on tuning, measured on check."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from polyvote.arrays import Indices, Probabilities
+from polyvote.fusion import fit_fusion
+from polyvote.manifest import Manifest
+from polyvote.metrics import measure
+from polyvote.options import Mode
+from polyvote.record import validating
+from polyvote.stopping import fit_stopping
+
+
+class Answered(NamedTuple):
+    """What the members say of some labelled images."""
+
+    members: Probabilities  # [members, images, classes]
+    targets: Indices
+
+
+def fit_version(
+    manifest: Manifest, parts: Mapping[str, Answered], rule: str, mode: Mode = "full"
+) -> Manifest:
+    """`parts` has `tuning` and `check`, and may have `test`."""
+    fitted = {
+        "fusion": fit_fusion(*parts["tuning"], rule),
+        "stopping": fit_stopping(parts["tuning"].members, parts["check"].members),
+        "mode": mode,
+    }
+    with validating("cannot make this version"):
+        manifest = Manifest.model_validate(dict(manifest) | fitted)
+    metrics = {
+        name: measure(
+            manifest.fusion.fuse(manifest.heard(part.members)), *part, manifest.member_names
+        )
+        for name in ("check", "test")
+        if (part := parts.get(name)) and len(part.targets)
+    }
+    return manifest.model_copy(update={"metrics": metrics})

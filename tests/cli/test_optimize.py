@@ -1,0 +1,126 @@
+import dataclasses
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from polyvote import Ensemble
+from polyvote.errors import EngineError
+from polyvote.hashes import hash_file
+from polyvote.names import Reference
+from polyvote.options import EngineOptions
+from polyvote.variants import load_check, save_check
+from tests.support.models import (
+    RED,
+    bundle_of,
+    colour_model,
+    picture,
+    residual_model,
+    write_colours,
+)
+from tests.support.server import REFERENCE, serving, stored_files
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    return write_colours(tmp_path_factory.mktemp("data"), per_class=40)
+
+
+@pytest.fixture
+def register(registry, tmp_path):
+    def run(*gains):
+        paths = [residual_model(tmp_path / f"m{n}.onnx", n, gain) for n, gain in enumerate(gains)]
+        registry.add_version(bundle_of("c", paths))
+
+    return run
+
+
+def test_int8_is_gated_served_exported_on_request_and_deleted(cli, register, data, home, tmp_path):
+    register(3, 4)
+    result = cli("optimize", "c", "--data", data, "--json").json()
+    assert result["images"] == {"tuning": 60, "check": 60}
+    drift = result["variant"]["drift"]
+    assert (drift["views"], len(result["variant"]["files"])) == (240, 2)
+    assert 0 < drift["mean_change"] <= 0.005
+    assert "int8 (members: 2 int8 whole) passed" in cli("ensembles", "show", "c@1").out
+
+    exact = cli("predict", "c", data, *REFERENCE, "--json").json()["predictions"]
+    with serving(home, engine=("--precision", "int8")) as server:
+        reply = server.predict(*(Path(p["filename"]).read_bytes() for p in exact)).json()
+        assert "int8" in server.http.get("/ensembles/c/versions/1").json()["variants"]
+    assert reply["runtime"]["precision"] == "int8"
+    found, wanted = ([p["confidence"] for p in each] for each in (reply["predictions"], exact))
+    assert 1e-5 < np.abs(np.subtract(found, wanted)).mean() < 0.005
+
+    cli("export", "c", "-o", tmp_path / "plain")
+    assert not (tmp_path / "plain" / "private").exists()
+    with pytest.raises(EngineError, match="no int8 variant"):
+        Ensemble.load(tmp_path / "plain", precision="int8")
+    cli("export", "c", "-o", tmp_path / "whole", "--probes")
+    assert list((home / "cache" / "compiled").iterdir())
+    cli("ensembles", "delete", "c", "--force")
+    assert not [*stored_files(home), *home.glob("probes/*"), *home.glob("cache/compiled/*")]
+    cli("import", "again", tmp_path / "whole")
+    again = cli("predict", "again", data / "red", "--precision", "int8", "--json").json()
+    assert again["runtime"]["precision"] == "int8"
+
+
+def test_another_processor_repeats_the_check(cli, register, registry, data, tmp_path):
+    register(3, 4)
+    cli("optimize", "c", "--data", data)
+    bundle = registry.resolve(Reference("c")).bundle
+    variant = bundle.variants["int8"]
+    images, answers = load_check(bundle.files[variant.probes])
+    save_check(images, answers * 0.97 + 0.01, moved := tmp_path / "moved")
+    elsewhere = variant.model_copy(update={"checked_on": "other", "probes": hash_file(moved)})
+    files = {**bundle.files, elsewhere.probes: moved}
+    with pytest.raises(EngineError, match=r"rejected: on 240 views.* averages 0\.0[12]"):
+        Ensemble(
+            dataclasses.replace(bundle, files=files, variants={"int8": elsewhere}),
+            EngineOptions(precision="int8"),
+        )
+
+
+def test_a_variant_that_fails_is_recorded_and_never_served(cli, register, home, tmp_path):
+    register(10_000)  # so steep that the least rounding shows, on pictures that are all borderline
+    grey = write_colours(tmp_path / "grey", per_class=40, spread=0, contrast=0, speckle=0.3)
+    assert "failed its gate" in cli("optimize", "c", "--data", grey).out
+    assert len(stored_files(home)) == 1
+    assert "failed its gate" in cli("predict", "c", grey, "--precision", "int8", fails=True).err
+
+
+def test_too_few_images_are_no_pass(cli, register, tmp_path):
+    register(3)
+    printed = cli("optimize", "c", "--data", write_colours(tmp_path / "few", 8), "--json")
+    assert printed.json()["variant"] is None
+    assert "needs 50 check images, and there are 12" in printed.err
+
+
+def test_test_images_are_never_fitted_to(cli, register, data, tmp_path):
+    register(3)
+    shutil.copytree(data, tmp_path / "split" / "test")
+    write_colours(tmp_path / "split" / "train", 4, seed=1)
+    result = cli("optimize", "c", "--data", tmp_path / "split", "--json").json()
+    assert result["images"] == {"tuning": 6, "check": 6}
+
+
+def test_pruning_drops_the_member_that_misleads(cli, registry, data, tmp_path):
+    paths = [colour_model(tmp_path / "wrong.onnx", 3, order=(1, 2, 0))]
+    paths += [colour_model(tmp_path / f"good{gain}.onnx", gain) for gain in (3, 4)]
+    registry.add_version(bundle_of("c", paths))
+    flags = "--data", data, "--json", "--no-int8"
+    result = cli("optimize", "c", "--max-members", 2, "--default-mode", "adaptive", *flags).json()
+    assert [member["name"] for member in result["new_version"]["members"]] == ["good3", "good4"]
+    assert (result["sizes"][-1]["added"], result["sizes"][-1]["contribution"] < 0) == (
+        "wrong",
+        True,
+    )
+    assert registry.describe("c").aliases == {"live": 1}
+
+    (tmp_path / "red.png").write_bytes(picture(RED))
+    reply = cli("predict", "c@2", tmp_path / "red.png", *REFERENCE, "--json").json()
+    assert (reply["mode"], reply["predictions"][0]["stopped_early"]) == ("adaptive", True)
+    assert 1 <= cli("evaluate", "c@2", data, *REFERENCE, "--json").json()["mean_voters"] < 2
+    assert "the cheapest takes" in cli("optimize", "c", "--budget-ms", 1e-5, *flags, fails=True).err
+    assert cli("optimize", "c@2", "--budget-ms", 1000, *flags).json()["new_version"] is None

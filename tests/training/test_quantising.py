@@ -1,0 +1,83 @@
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+import torch
+from torch import nn
+
+from polyvote.fitting import Answered
+from polyvote.onnx_check import Embedded
+from polyvote.preprocessing import Preprocessing
+from polyvote.pruning import members_to_keep, rank_sizes
+from tests.support.models import SIDE, residual_model
+from tests.training.conftest import write_tinted
+from training.activations import ACTIVATIONS, replace_activations
+from training.export import export_onnx
+from training.quantising.balancing import balance
+from training.quantising.building import METHODS
+from training.quantising.graph import Graph
+from training.quantising.narrowing import find_activations, narrow
+from training.quantising.observing import observe
+from training.quantising.rounding import candidates, round_to_int8
+
+INPUTS = np.random.default_rng(0).normal(size=(16, 3, SIDE, SIDE)).astype(np.float32)
+
+
+def run(model):
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.intra_op_num_threads = 1
+    session = onnxruntime.InferenceSession(model.SerializeToString(), options)
+    return session.run(None, {"image": INPUTS})[0]
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_balancing_keeps_the_network_and_evens_out_its_channels(tmp_path, seed):
+    graph = Graph(model := onnx.load(residual_model(tmp_path / "m.onnx", seed)))
+    exact, watched = run(model), [node.input[0] for node in candidates(graph)]
+    before = observe(graph, watched, INPUTS)
+    balance(graph, seen := dict(before))
+    assert run(graph.to_model()) == pytest.approx(exact, abs=1e-5)
+    for name, after in observe(graph, watched, INPUTS).items():
+        assert seen[name].high == pytest.approx(after.high, abs=1e-5)
+    assert np.median(seen["b"].high) > 1.3 * np.median(before["b"].high)
+    for method in METHODS:
+        onnx.checker.check_model(rounded := round_to_int8(graph, seen, method))
+        assert 0 < abs(run(rounded) - exact).max() < 0.01
+
+
+@pytest.mark.parametrize("name", ACTIVATIONS)
+@pytest.mark.parametrize("max_input", [1, 255])
+def test_narrowing_replaces_an_activation_only_where_nothing_changes(tmp_path, name, max_input):
+    torch.manual_seed(0)
+    network = nn.Sequential(nn.Conv2d(3, 6, 3), nn.ReLU(), nn.Conv2d(6, 2, 1), nn.Flatten()).eval()
+    replace_activations(network, SIDE, pool=[name], seed=0, max_input=max_input)
+    for parameter in network[1].parameters():
+        parameter.data += 0.05 * torch.randn_like(parameter)
+    about = Embedded(labels=("a", "b"), preprocessing=Preprocessing(height=SIDE, width=SIDE))
+    export_onnx(network, about, tmp_path / "m.onnx")
+    graph = Graph(model := onnx.load(tmp_path / "m.onnx"))
+    exact, found = run(model), find_activations(graph)
+    seen = observe(graph, [activation.source for activation in found], INPUTS)
+    for activation in found:
+        narrow(graph, activation, seen[activation.source])
+    assert run(narrowed := graph.to_model()) == pytest.approx(exact, abs=0.01)
+    if max_input == 255 and name in ("melu8", "symmetric_galu", "splash"):
+        assert [node.op_type for node in narrowed.graph.node][1:4] == ["PRelu", "Mul", "Add"]
+
+
+def test_a_budget_passes_over_a_good_member_that_is_too_slow():
+    beliefs = np.array([0.9, 0.8, 0.7])[:, None]
+    answered = Answered(np.stack([beliefs, 1 - beliefs], axis=2), np.zeros(1, int))
+    sizes = rank_sizes("abc", [10, 3, 3], answered, answered, budget_ms=7)
+    assert members_to_keep(sizes, most=3, budget_ms=7) == {"b", "c"}
+
+
+def test_train_ends_by_putting_int8_to_the_gate(cli, train, tmp_path):
+    data = tmp_path / "split"
+    write_tinted(data / "train", 20)
+    write_tinted(data / "val", 36, seed=1)
+    train(data, "--activations", "all", epochs=3)
+    shown = cli("ensembles", "show", "tints", "--json").json()
+    assert shown["variants"]["int8"]["drift"]["views"] == 4 * 54
+    assert shown["stopping"]["confirmation"]["images"] == 54

@@ -1,0 +1,160 @@
+"""Chooses each member's precision on the tuning split, and gates the result on the check split."""
+
+import dataclasses
+import math
+import time
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+import onnx
+
+from polyvote.arrays import Pixels, Probabilities
+from polyvote.engines import INT8, Plan
+from polyvote.engines.interface import machine_key
+from polyvote.engines.trial import answers
+from polyvote.errors import EngineError
+from polyvote.hashes import hash_bytes, hash_file
+from polyvote.machine import usable_cores
+from polyvote.manifest import Bundle, Manifest, Member
+from polyvote.variants import MAX_MEAN_CHANGE, MIN_IMAGES, VIEWS, Drift, Variant, save_check, views
+from training.progress import Progress
+from training.quantising.balancing import balance
+from training.quantising.graph import Graph
+from training.quantising.narrowing import find_activations, narrow
+from training.quantising.observing import Seen, observe
+from training.quantising.rounding import Method, candidates, round_to_int8
+
+MOST_IMAGES = 100  # of each split
+# From the fastest to the most exact. After the last comes floating point.
+METHODS = (
+    Method("whole", round_shortcuts=True),
+    Method("with float shortcuts", round_shortcuts=False),
+    Method("with a float first quarter", round_shortcuts=False, float_share=0.25),
+)
+_CALIBRATION_IMAGES = 32
+_TUNING_VIEWS = 2
+_AIM = 0.8  # of the gate's limit, since the check split will differ
+
+
+def passes_per_member(images: int) -> int:
+    """Roughly what a build costs, in float32 passes, with that many images in each split."""
+    return 2 * (VIEWS + _TUNING_VIEWS) * min(images, MOST_IMAGES) + 4 * _CALIBRATION_IMAGES
+
+
+def with_int8(
+    bundle: Bundle,
+    tuning: Pixels,
+    check: Pixels,
+    folder: Path,
+    progress: Progress,
+    deadline: float = math.inf,
+) -> Bundle:
+    """The bundle with a variant, passed or failed, whose files lie in `folder`.
+
+    If there is nothing to put to the gate, it says why, and the bundle stays as it was.
+    """
+    try:
+        return _build(bundle, tuning, check, folder, progress, deadline)
+    except EngineError as error:
+        progress.note(f"No int8 variant was built: {error}.")
+        return bundle
+
+
+def _build(
+    bundle: Bundle, tuning: Pixels, check: Pixels, folder: Path, progress: Progress, deadline: float
+) -> Bundle:
+    if len(check) < MIN_IMAGES:
+        raise EngineError(f"the gate needs {MIN_IMAGES} check images, and there are {len(check)}")
+    if "int8" not in INT8.precisions():
+        raise EngineError("this processor has no int8 kernels")
+    builder = _Builder(bundle, tuning[:MOST_IMAGES], folder)
+    builder.tune(progress, deadline)
+
+    progress.note("Checking int8 against float32 on the check split.")
+    check = check[:MOST_IMAGES]
+    expected, found = (
+        builder.ask(bundle.manifest, precision, check, VIEWS).mean(axis=0)
+        for precision in ("fp32", "int8")
+    )
+    variant = Variant(precision="int8", method=builder.method, drift=Drift.between(expected, found))
+    if not variant.drift.passes:
+        return dataclasses.replace(bundle, variants={"int8": variant})
+    save_check(check, expected, probes := folder / "check")
+    passed = {"files": builder.replaced, "probes": hash_file(probes), "checked_on": machine_key()}
+    variant = variant.model_copy(update=passed)
+    files = {**builder.files, str(variant.probes): probes}
+    return dataclasses.replace(bundle, files=files, variants={"int8": variant})
+
+
+class _Builder:
+    def __init__(self, bundle: Bundle, tuning: Pixels, folder: Path) -> None:
+        self._manifest, self._tuning, self._folder = bundle.manifest, tuning, folder
+        self.files = dict(bundle.files)
+        self.replaced: dict[str, str] = {}
+        self._steps: dict[str, int] = {}  # each member's place in METHODS, by its file's hash
+        self._seen: dict[str, dict[str, Seen]] = {}
+
+    @property
+    def method(self) -> str:
+        names = [*(f"int8 {method.name}" for method in METHODS), "in floating point"]
+        counts = Counter(self._steps[member.sha256] for member in self._manifest.members)
+        return "members: " + ", ".join(f"{n} {names[step]}" for step, n in sorted(counts.items()))
+
+    def tune(self, progress: Progress, deadline: float) -> None:
+        """Start with the fastest method, and make the member that strays most more exact."""
+        members = self._manifest.members
+        for done, member in enumerate(members):
+            progress.update("Building int8", done, len(members))
+            self._make(member, 0)
+        if not self.replaced:
+            raise EngineError("the members have no convolutions to run in int8")
+        expected, found = (
+            self.ask(self._manifest, precision, self._tuning, _TUNING_VIEWS)
+            for precision in ("fp32", "int8")
+        )
+        while time.monotonic() < deadline:
+            drift = Drift.between(expected.mean(axis=0), found.mean(axis=0))
+            progress.note(f"On the tuning split, int8 strays by {drift.mean_change:.4f}.")
+            # With over half of the members in floating point, little speed would be left to gain.
+            last = len(METHODS) - (2 * (len(self.replaced) - 1) < len(self._steps))
+            movable = [n for n, member in enumerate(members) if self._steps[member.sha256] < last]
+            if not movable or (drift.passes and drift.mean_change <= _AIM * MAX_MEAN_CHANGE):
+                break
+            strays = np.nan_to_num(abs(found - expected), nan=1).max(axis=2).mean(axis=1)
+            worst = members[index := max(movable, key=lambda n: strays[n])]
+            self._make(worst, self._steps[worst.sha256] + 1)
+            alone = self._manifest.model_copy(update={"members": (worst,), "stopping": None})
+            found[index] = self.ask(alone, "int8", self._tuning, _TUNING_VIEWS)[0]
+
+    def ask(self, manifest: Manifest, precision: str, images: Pixels, each: int) -> Probabilities:
+        """The members' answers on `each` views of every image."""
+        plan = Plan.reference(cores=usable_cores(), members=usable_cores())
+        files = self.files
+        if precision == "int8":
+            plan = plan.model_copy(update={"engine": INT8.name, "precision": precision})
+            files = files | {old: files[new] for old, new in self.replaced.items()}
+        return answers(Bundle(manifest, files), plan, views(images, each * len(images)))
+
+    def _make(self, member: Member, step: int) -> None:
+        digest = member.sha256
+        if old := self.replaced.pop(digest, None):
+            self.files[old].unlink(missing_ok=True)
+        graph = Graph(onnx.load(self.files[digest], "protobuf"))
+        self._steps[digest] = step if candidates(graph) else len(METHODS)
+        if self._steps[digest] == len(METHODS):
+            return
+        activations = find_activations(graph)
+        if digest not in self._seen:
+            watched = [n.input[0] for n in candidates(graph)] + [a.source for a in activations]
+            prepare = member.preprocessing
+            pixels = np.stack([prepare.resize(x) for x in self._tuning[:_CALIBRATION_IMAGES]])
+            self._seen[digest] = observe(graph, watched, list(prepare.normalise(pixels)))
+        seen = dict(self._seen[digest])
+        for activation in (each for each in activations if each.source in seen):
+            narrow(graph, activation, seen[activation.source])
+        balance(graph, seen)
+        content = round_to_int8(graph, seen, METHODS[step]).SerializeToString()
+        self.replaced[digest] = new = hash_bytes(content)
+        self.files[new] = self._folder / new
+        self.files[new].write_bytes(content)
