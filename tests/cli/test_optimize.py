@@ -82,12 +82,11 @@ def test_another_processor_repeats_the_check(cli, register, registry, data, tmp_
         )
 
 
-def test_a_variant_that_fails_is_recorded_and_never_served(cli, register, home, tmp_path):
-    register(10_000)  # so steep that the least rounding shows, on pictures that are all borderline
-    grey = write_colours(tmp_path / "grey", per_class=40, spread=0, contrast=0, speckle=0.3)
-    assert "failed its gate" in cli("optimize", "c", "--data", grey).out
+def test_a_variant_that_fails_is_recorded_and_never_served(cli, registry, data, home, tmp_path):
+    registry.add_version(bundle_of("c", [residual_model(tmp_path / "m.onnx", spike=1e4)]))
+    assert "failed its gate" in cli("optimize", "c", "--data", data).out
     assert len(stored_files(home)) == 1
-    assert "failed its gate" in cli("predict", "c", grey, "--precision", "int8", fails=True).err
+    assert "failed its gate" in cli("predict", "c", data, "--precision", "int8", fails=True).err
 
 
 def test_too_few_images_are_no_pass(cli, register, tmp_path):

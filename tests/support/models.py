@@ -74,7 +74,7 @@ def colour_model(path, gain=1.0, order=(0, 1, 2), then=(), layers=0, shape=("n",
     return save_graph(path, nodes, weights, shape)
 
 
-def residual_model(path, seed=0, gain=1.0):
+def residual_model(path, seed=0, gain=1.0, spike=1.0):
     """A colour model with a residual block of random weights, whose channels differ in scale."""
     random, width = np.random.default_rng(seed), 16
     scales = np.exp(random.uniform(-3, 0, (width, 1, 1, 1)))
@@ -82,6 +82,8 @@ def residual_model(path, seed=0, gain=1.0):
     stem[:6] = 0
     stem[range(6), [0, 1, 2] * 2, 1, 1] = [1] * 3 + [-1] * 3
     inner, outer = random.normal(0, 0.05, (2, width, width, 3, 3))
+    # The last channel changes no answer, but a `spike` in it takes up the whole 8-bit range.
+    stem[-1], inner[:, -1] = spike * stem[-1], 0
     kernels = {"stem": stem, "inner": inner * scales, "outer": outer / scales[:, 0]}
     kernels["last"] = np.eye(width)[..., None, None]
     weights = {name: kernel.astype(np.float32) for name, kernel in kernels.items()}
@@ -107,14 +109,14 @@ def residual_model(path, seed=0, gain=1.0):
     return save_graph(path, nodes, weights)
 
 
-def write_colours(folder, per_class, seed=0, spread=45, contrast=70, speckle=12):
+def write_colours(folder, per_class, seed=0):
     """Class folders of speckled pictures, of which a few lie near another class's colour."""
     random = np.random.default_rng(seed)
-    for label, colour in zip(LABELS, MEAN * 255 + contrast * (np.eye(3) - 1 / 3), strict=True):
+    for label, colour in zip(LABELS, MEAN * 255 + 70 * (np.eye(3) - 1 / 3), strict=True):
         (folder / label).mkdir(parents=True, exist_ok=True)
         for number in range(per_class):
             levels = (
-                colour + random.uniform(-spread, spread, 3) + random.normal(0, speckle, (16, 16, 3))
+                colour + random.uniform(-45, 45, 3) + random.normal(0, 12, (16, 16, 3))
             )
             picture = Image.fromarray(levels.clip(0, 255).astype(np.uint8))
             picture.save(folder / label / f"{seed}-{number}.png")
