@@ -59,6 +59,8 @@ ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility \
 RUN --mount=type=cache,target=/root/.cache/pip pip install -r /opt/requirements/gpu.txt
 
 FROM gpu-libraries AS gpu-train
+# The `torch` engine compiles its kernels.
+RUN apt-get update && apt-get install -y --no-install-recommends gcc libc6-dev && rm -r /var/lib/apt/lists
 RUN --mount=type=cache,target=/root/.cache/pip \
     pip install -r /opt/requirements/gpu.txt -r /opt/requirements/train.txt
 COPY --from=application /opt/application /opt/venv

@@ -25,7 +25,7 @@ class Limits:
     max_uploads_mb: int = setting(1024, "Images held for all requests together.", min=1)
     max_files: int = setting(1000, "Files in one request.", min=1)
     max_pixels: int = setting(MAX_PIXELS, "Pixels in one image.", min=1)
-    max_batch: int = setting(64, "Images in one batch, if the engine gains by as many.", min=1)
+    max_batch: int = setting(256, "Images in one batch, if the engine gains by as many.", min=1)
     max_queue: int = setting(512, "Images admitted to one version at a time.", min=1)
     max_wait_s: float = setting(20.0, "Refuse work once the queue is this long.", min=0)
     timeout_s: float = setting(300.0, "The deadline for a prediction request.", min=0.001)

@@ -1,6 +1,5 @@
-"""How much arithmetic a member takes, and how much the processor can do."""
+"""How much arithmetic the processor can do."""
 
-import math
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -10,23 +9,15 @@ import numpy as np
 import onnx
 from onnx import helper
 
+from benchmarks.work import count_operations
 from polyvote.engines import ENGINES, Slot
+from polyvote.onnx_graph import Graph
 from tests.support.models import save_graph
 from training.quantising.building import METHODS
-from training.quantising.graph import Graph
 from training.quantising.observing import observe
 from training.quantising.rounding import candidates, round_to_int8
 
 SIDE, WIDTH, LAYERS = 28, 256, 12
-
-
-def operations(path):
-    """Multiplications and additions in the convolutions, for one image."""
-    graph = onnx.shape_inference.infer_shapes(onnx.load(path)).graph
-    shapes = {v.name: [d.dim_value for d in v.type.tensor_type.shape.dim] for v in graph.value_info}
-    shapes |= {tensor.name: tensor.dims for tensor in graph.initializer}
-    convolutions = (node for node in graph.node if node.op_type == "Conv")
-    return sum(2 * math.prod([*shapes[n.input[1]], *shapes[n.output[0]][2:]]) for n in convolutions)
 
 
 def best_rate(plan):
@@ -41,7 +32,7 @@ def best_rate(plan):
     image = random.normal(size=(1, 3, SIDE, SIDE)).astype(np.float32)
     with tempfile.TemporaryDirectory() as folder:
         path = save_graph(Path(folder, "wide.onnx"), nodes, weights, ("n", 3, SIDE, SIDE))
-        work = operations(path)
+        work = count_operations(path)
         if plan.precision == "int8":
             graph = Graph(onnx.load(path))
             seen = observe(graph, [node.input[0] for node in candidates(graph)], image)

@@ -10,6 +10,7 @@ import numpy as np
 from benchmarks import limit
 from benchmarks.clients import CLIENTS, drive, only, peer, resident_mb, running
 from benchmarks.report import print_machine, print_table
+from benchmarks.work import count_operations
 from polyvote.ensemble import Ensemble
 from polyvote.options import EngineOptions
 from tests.support.server import POLYVOTE
@@ -82,7 +83,7 @@ def main(samples, bundle, home):
             for name in rivals
         ),
     )
-    work = sum(limit.operations(bundle.files[m.sha256]) for m in bundle.manifest.members)
+    work = sum(count_operations(bundle.files[m.sha256]) for m in bundle.manifest.members)
     best = limit.best_rate(plan)
     print(f"Polyvote ran {plan}. HTTP reaches {rate[OURS] / engine:.0%} of its engine's own rate,")
     print(f"and {rate[OURS] * work / best:.0%} of the processor's {best / 1e9:.0f} GOP/s.\n")

@@ -10,29 +10,34 @@ os.environ.setdefault("OPENVINO_TELEMETRY_OPTOUT", "1")
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 
 if TYPE_CHECKING:
+    from polyvote.client import Client
     from polyvote.ensemble import Ensemble
-    from polyvote.errors import ImageError, PolyvoteError
+    from polyvote.errors import ImageError, PolyvoteError, ServerError
     from polyvote.images import Reading, read_image
     from polyvote.replies import Failure, Prediction
 
 __all__ = [
+    "Client",
     "Ensemble",
     "Failure",
     "ImageError",
     "PolyvoteError",
     "Prediction",
     "Reading",
+    "ServerError",
     "read_image",
 ]
 
 # Imported on first use, so that `polyvote --help` does not wait for NumPy and Pillow.
 _MODULE_OF = {
+    "Client": "client",
     "Ensemble": "ensemble",
     "Failure": "replies",
     "ImageError": "errors",
     "PolyvoteError": "errors",
     "Prediction": "replies",
     "Reading": "images",
+    "ServerError": "errors",
     "read_image": "images",
 }
 

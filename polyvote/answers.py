@@ -1,70 +1,112 @@
 """Turns the members' probabilities into the predictions that callers see."""
 
+import math
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from polyvote.arrays import Probabilities
+from polyvote.calibration import disagreement_share, entropy
 from polyvote.errors import PolyvoteError
+from polyvote.fusion import Fused
 from polyvote.manifest import Manifest
-from polyvote.replies import Failure, Prediction, Problem
+from polyvote.question import Question
+from polyvote.replies import Assurance, Failure, Prediction, Problem
 
 Outcome = Probabilities | PolyvoteError
 """One image's [members, classes], or what stopped it."""
 
 
-def make_answers(
-    manifest: Manifest,
-    filenames: Sequence[str],
-    outcomes: Sequence[Outcome],
-    rule: str | None,
-    top_k: int | None,
-) -> list[Prediction | Failure]:
-    named = list(zip(filenames, outcomes, strict=True))
-    good = [(name, outcome) for name, outcome in named if not isinstance(outcome, PolyvoteError)]
-    predictions = _predictions(manifest, good, rule, top_k)
-    return [
-        Failure(filename=name, error=Problem.of(outcome))
-        if isinstance(outcome, PolyvoteError)
-        else next(predictions)
-        for name, outcome in named
-    ]
+class Judge:
+    """Answers one question with one version's fusion and calibration."""
 
+    def __init__(self, manifest: Manifest, question: Question) -> None:
+        self._manifest, self._question = manifest, question
+        self.rule = manifest.fusion.choose(question.fusion)
+        self.mode = manifest.choose_mode(question.mode, question.fusion)
+        fitted = manifest.calibration
+        suits = (
+            fitted and question.calibrate and (fitted.rule, fitted.mode) == (self.rule, self.mode)
+        )
+        self._calibration = fitted if suits else None
+        self.threshold = (
+            self._calibration.threshold(question.coverage) if self._calibration else None
+        )
 
-def _predictions(
-    manifest: Manifest, named: list[tuple[str, Probabilities]], rule: str | None, top_k: int | None
-) -> Iterator[Prediction]:
-    labels, names = manifest.labels, manifest.member_names
-    members = np.stack([own for _, own in named], axis=1)
-    fused = manifest.fusion.fuse(members, rule)
-    choices, confidences = members.argmax(axis=2).T.tolist(), members.max(axis=2).T.tolist()
-    for index, (filename, _) in enumerate(named):
-        row, winner = fused.probabilities[index], fused.winners[index]
-        votes = [
-            {"member": name, "label": labels[choice], "confidence": confidence}
-            for name, choice, confidence in zip(
-                names, choices[index], confidences[index], strict=True
-            )
-            if confidence  # none for a member that adaptive mode did not ask
+    @property
+    def assurance(self) -> Assurance:
+        fitted, coverage, note = self._manifest.calibration, self._question.coverage, None
+        if not fitted:
+            note = "this version has not been calibrated; `polyvote optimize` does that"
+        elif not self._question.calibrate:
+            note = "calibration was turned off"
+        elif not self._calibration:
+            note = f"it was calibrated for the rule {fitted.rule} in {fitted.mode} mode only"
+        elif self.threshold is None:
+            needed = math.ceil(coverage / (1 - coverage) - 1e-9)
+            note = f"that coverage needs {needed} check images, and there were {len(fitted.truths)}"
+        calibrated = bool(self._calibration)
+        return Assurance(calibrated=calibrated, coverage=None if note else coverage, note=note)
+
+    def replay(self, members: Probabilities) -> Fused:
+        """What callers would get, from every member's answers, [members, images, classes]."""
+        return self.fuse(self._manifest.heard(members, self.mode, self.rule))
+
+    def fuse(self, heard: Probabilities) -> Fused:
+        fused = self._manifest.fusion.fuse(heard, self.rule)
+        if not self._calibration:
+            return fused
+        return Fused(self._calibration.apply(fused.probabilities), fused.winners)
+
+    def answer(
+        self, filenames: Sequence[str], outcomes: Sequence[Outcome]
+    ) -> list[Prediction | Failure]:
+        named = list(zip(filenames, outcomes, strict=True))
+        good = [(name, each) for name, each in named if not isinstance(each, PolyvoteError)]
+        predictions = self._predictions(good)
+        return [
+            Failure(filename=name, error=Problem.of(outcome))
+            if isinstance(outcome, PolyvoteError)
+            else next(predictions)
+            for name, outcome in named
         ]
-        if top_k:
-            shares = {labels[i]: row[i] for i in _likeliest(row, winner, top_k)}
-        else:
-            shares = dict(zip(labels, row.tolist(), strict=True))
-        yield Prediction.model_validate(
-            {
+
+    def _predictions(self, named: list[tuple[str, Probabilities]]) -> Iterator[Prediction]:
+        labels, names = self._manifest.labels, self._manifest.member_names
+        members = np.array([own for _, own in named]).swapaxes(0, 1)
+        fused, top_k = self.fuse(members), self._question.top_k
+        choices, confidences = members.argmax(axis=2).T.tolist(), members.max(axis=2).T.tolist()
+        doubts, shares = entropy(fused.probabilities).tolist(), disagreement_share(members).tolist()
+        for index, (filename, _) in enumerate(named):
+            row, winner = fused.probabilities[index], fused.winners[index]
+            label, confidence, doubt = labels[winner], float(row[winner]), doubts[index]
+            cast = zip(names, choices[index], confidences[index], strict=True)
+            # A member that adaptive mode did not ask has no confidence at all.
+            votes = [{"member": n, "label": labels[c], "confidence": p} for n, c, p in cast if p]
+            if top_k:
+                shown = {labels[i]: row[i] for i in _likeliest(row, winner, top_k)}
+            else:
+                shown = dict(zip(labels, row.tolist(), strict=True))
+            admitted, review = None, confidence < self._question.coverage
+            if self.threshold is not None:
+                ranked = _likeliest(row, winner, int((row >= self.threshold).sum()))
+                admitted, review = [labels[i] for i in ranked], review or len(ranked) != 1
+            fields = {
                 "filename": filename,
-                "label": labels[winner],
-                "confidence": row[winner],
-                "agreement": sum(vote["label"] == labels[winner] for vote in votes) / len(votes),
-                "probabilities": shares,
+                "label": label,
+                "confidence": confidence,
+                "agreement": sum(vote["label"] == label for vote in votes) / len(votes),
+                "probabilities": shown,
                 "votes": votes,
                 "stopped_early": len(votes) < len(names),
+                "uncertainty": {"entropy": doubt, "disagreement": doubt * shares[index]},
+                "prediction_set": admitted,
+                "needs_review": review,
             }
-        )
+            yield Prediction.model_validate(fields)
 
 
 def _likeliest(row: Probabilities, winner: int, count: int) -> list[int]:
     """The winner leads, even where a tie has left others level with it."""
-    ranked = np.argsort(-row, kind="stable")[:count].tolist()
+    ranked = np.argsort(-row, kind="stable")[:count].tolist() if count > 1 else []
     return list(dict.fromkeys([winner, *ranked]))[:count]

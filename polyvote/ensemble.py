@@ -1,46 +1,40 @@
 """A loaded version: the one path from images to answers, for every interface."""
 
 import copy
+import dataclasses
 import itertools
 import os
+import threading
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 
-from polyvote.answers import Outcome, make_answers
-from polyvote.arrays import Pixels
+from polyvote.answers import Judge, Outcome
+from polyvote.calibration import DEFAULT_COVERAGE
 from polyvote.engines.choice import choose_plan
 from polyvote.engines.pool import MemberPool, Outputs, Prepared
-from polyvote.errors import ImageError, InferenceError, InvalidInputError, LoadError
+from polyvote.errors import DamagedFileError, ImageError, InferenceError, LoadError
 from polyvote.exports import read_export
 from polyvote.files import read_file
 from polyvote.home import compiled_folder, find_home
-from polyvote.images import IntensityRange, check_range
+from polyvote.images import IntensityRange
 from polyvote.limits import MAX_PIXELS
 from polyvote.manifest import Bundle
 from polyvote.options import Device, EngineName, EngineOptions, Mode, Precision
+from polyvote.previews import data_url
 from polyvote.probes import synthetic_probes
+from polyvote.question import Question
 from polyvote.replies import Failure, Prediction, PredictReply, Runtime, Timing
+from polyvote.sources import ImageSource, check_array, listed, name_of
 from polyvote.stopwatch import Stopwatch
 from polyvote.threads import map_ahead
 
-ImageSource = bytes | str | os.PathLike[str] | Pixels
-"""An encoded file, its path, or uint8 [height, width, 3] pixels."""
+if TYPE_CHECKING:
+    from polyvote.explaining import Explainer
+
 _Decoded = tuple[str, Prepared | ImageError, float]  # with its name and the milliseconds it took
-
-
-@dataclass(frozen=True)
-class Question:
-    """What a caller may choose about a prediction."""
-
-    fusion: str | None = None
-    top_k: int | None = None
-    intensity_range: IntensityRange | None = None
-    max_pixels: int = MAX_PIXELS
-    mode: Mode | None = None
 
 
 class Ensemble:
@@ -48,12 +42,14 @@ class Ensemble:
 
     def __init__(self, bundle: Bundle, options: EngineOptions, home: Path | None = None) -> None:
         bundle.verify()
-        self.manifest = bundle.manifest
+        self.manifest, self._bundle = bundle.manifest, bundle
+        self._explainer: Explainer | None = None
+        self._loading_explainer = threading.Lock()
         # Only a registry knows when a member is gone, and its compiled copies can go too.
         cache = compiled_folder(home) if home else None
 
         def load(*, afresh: bool) -> MemberPool:
-            self.choice = choose_plan(bundle, options, find_home(home), afresh=afresh)
+            self.choice = choose_plan(bundle, options, find_home(home), cache, afresh=afresh)
             bundle.verify_variant(self.choice.plan.precision)
             return MemberPool(bundle, self.choice.plan, cache)
 
@@ -61,6 +57,12 @@ class Ensemble:
             self._pool = load(afresh=False)
         except LoadError:  # what worked when it was remembered, such as a GPU, may not work now
             self._pool = load(afresh=True)
+        except DamagedFileError as error:  # of a variant: the members themselves were verified
+            if options.precision != "auto":
+                raise
+            bundle = dataclasses.replace(bundle, variants={})
+            self._pool = load(afresh=False)
+            self.choice = self.choice.model_copy(update={"reason": str(error)})
         self.batch_size = self._pool.batch_size
         self.runtime = Runtime.model_validate(self.choice.plan, from_attributes=True)
 
@@ -86,48 +88,41 @@ class Ensemble:
         top_k: int | None = None,
         intensity_range: IntensityRange | None = None,
         mode: Mode | None = None,
+        coverage: float = DEFAULT_COVERAGE,
+        calibrate: bool = True,
+        explain: bool = False,
     ) -> list[Prediction | Failure]:
         """One answer for each image, in order. A bad image gets a `Failure` and harms no other."""
-        single = isinstance(images, bytes | str | os.PathLike) or getattr(images, "ndim", 4) < 4
-        sources: Iterable[ImageSource] = [images] if single else images  # type: ignore[assignment,list-item]
-        question = Question(fusion, top_k, intensity_range, mode=mode)
-        return list(self.stream(sources, question, Timing()))
+        question = Question(
+            fusion, top_k, intensity_range, MAX_PIXELS, mode, coverage, calibrate, explain
+        )
+        return list(self.stream(listed(images), question, Timing()))
 
     def stream(
         self, images: Iterable[ImageSource], question: Question, timing: Timing
     ) -> Iterator[Prediction | Failure]:
         """Like `predict`, lazily and in bounded memory. The time spent is added to `timing`."""
-        self.check(question)
-        mode = self.mode(question)
+        question.check(self.manifest)
+        mode = self.manifest.choose_mode(question.mode, question.fusion)
 
         def decode(numbered: tuple[int, ImageSource]) -> _Decoded:
             number, image = numbered
-            is_path = isinstance(image, str | os.PathLike)
-            # A file's name need not be UTF-8, but a reply must be.
-            name = os.fsencode(image).decode(errors="replace") if is_path else str(number)  # type: ignore[arg-type]
-            return name, *self.decode(image, question)
+            return name_of(image, number), *self.decode(image, question)
 
-        def run(batch: list[_Decoded]) -> tuple[Sequence[str], list[Outcome], Timing]:
+        def run(batch: list[_Decoded]) -> tuple[list[Prediction | Failure], Timing]:
             names, prepared, decode_ms = zip(*batch, strict=True)
             spent = Timing(decode=sum(decode_ms))
-            return names, self.outcomes(prepared, spent, mode), spent
+            answers = self.answer(names, self.outcomes(prepared, spent, mode), question, spent)
+            for answer, image in zip(answers, prepared, strict=True):
+                self.illustrate(answer, image, question)
+            return answers, spent
 
         decoded = map_ahead(decode, enumerate(images), ahead=2 * self.batch_size)
         batches = iter(lambda: list(itertools.islice(decoded, self.batch_size)), [])
         # The next batch fills the workers that the end of this one leaves idle.
-        for names, outcomes, spent in map_ahead(run, batches, ahead=1):
+        for answers, spent in map_ahead(run, batches, ahead=1):
             timing.add(spent)
-            yield from self.answer(names, outcomes, question, timing)
-
-    def mode(self, question: Question) -> Mode:
-        return self.manifest.choose_mode(question.mode, question.fusion)
-
-    def check(self, question: Question) -> None:
-        """Refuse a question that has no answer, before any work is spent on it."""
-        self.mode(question)
-        if question.top_k is not None and question.top_k < 1:
-            raise InvalidInputError("top_k must be at least 1")
-        check_range(question.intensity_range)
+            yield from answers
 
     def decode(self, image: ImageSource, question: Question) -> tuple[Prepared | ImageError, float]:
         """The members' inputs, or why there are none, and the milliseconds that it took."""
@@ -140,8 +135,6 @@ class Ensemble:
 
     def _prepare(self, image: ImageSource, question: Question) -> Prepared:
         if isinstance(image, np.ndarray):
-            if image.dtype != np.uint8 or image.shape[2:] != (3,) or not image.size:
-                raise ImageError("unsupported", "an array must be uint8 [height, width, 3]")
             readings = [each.reading for each in self._pool.preprocessings]
             # Nothing tells how the array was made from the file's samples.
             if any(reading.intensity_range or reading.channels for reading in readings):
@@ -149,7 +142,7 @@ class Ensemble:
                     "intensity_mismatch",
                     "this ensemble reads files with its own range or channels; pass the file",
                 )
-            return self._pool.prepare(image)
+            return self._pool.prepare(check_array(image))
         if not isinstance(image, bytes | str | os.PathLike):
             raise TypeError(f"an image is bytes, a path or an array, not {type(image).__name__}")
         data = image if isinstance(image, bytes) else read_file(Path(image))
@@ -198,18 +191,36 @@ class Ensemble:
         timing: Timing,
     ) -> list[Prediction | Failure]:
         stopwatch = Stopwatch()
-        answers = make_answers(self.manifest, filenames, outcomes, question.fusion, question.top_k)
+        answers = Judge(self.manifest, question).answer(filenames, outcomes)
         timing.fusion += stopwatch.ms
         return answers
+
+    def illustrate(
+        self, answer: Prediction | Failure, image: Prepared | ImageError, question: Question
+    ) -> None:
+        """Add to an answer the preview and the explanation that the question asks for."""
+        if isinstance(answer, Failure) or isinstance(image, ImageError):
+            return
+        if question.preview:
+            answer.preview = data_url(image[0])
+        if question.explain:
+            from polyvote.explaining import Explainer
+
+            with self._loading_explainer:
+                self._explainer = self._explainer or Explainer(self._bundle)
+            views = dict(zip(self._pool.preprocessings, image, strict=True))
+            answer.explanation = self._explainer.explain(views, answer.label)
 
     def reply(
         self, predictions: list[Prediction | Failure], question: Question, timing: Timing
     ) -> PredictReply:
+        judge = Judge(self.manifest, question)
         return PredictReply(
             ensemble=self.manifest.name,
             version=self.manifest.version,
-            fusion=self.manifest.fusion.choose(question.fusion),
-            mode=self.mode(question),
+            fusion=judge.rule,
+            mode=judge.mode,
+            calibration=judge.assurance,
             runtime=self.runtime,
             predictions=predictions,
             timing_ms=timing,
@@ -225,6 +236,7 @@ class Ensemble:
 
     def close(self) -> None:
         """Free the members' memory."""
+        self._explainer = None
         self._pool.close()
 
     def __enter__(self) -> Self:

@@ -1,6 +1,6 @@
 """Every failure that a user can act on. The server and the CLI each translate these once."""
 
-from typing import Literal
+from typing import Literal, get_args
 
 ImageErrorCode = Literal[
     "empty",
@@ -28,6 +28,8 @@ class InvalidInputError(PolyvoteError):
 
 class ImageError(InvalidInputError):
     """One image cannot be turned into pixels. It harms no other image."""
+
+    CODES = get_args(ImageErrorCode)
 
     def __init__(self, code: ImageErrorCode, message: str) -> None:
         super().__init__(message)
@@ -87,6 +89,14 @@ class StorageError(PolyvoteError):
     """The registry cannot be read or written: a full disk, say, or a newer release's format."""
 
     code = "storage_failed"
+
+
+class ServerError(PolyvoteError):
+    """A server refused a client's request, with this `code`, or could not be reached."""
+
+    def __init__(self, code: str, message: str) -> None:
+        super().__init__(message)
+        self.code = code
 
 
 class TrainingError(PolyvoteError):

@@ -1,22 +1,34 @@
 """Measures an ensemble on labelled files that none of its members learned from."""
 
 import itertools
+import math
 from collections.abc import Callable, Sequence, Set
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
+from polyvote.answers import Judge
 from polyvote.arrays import Indices, Probabilities
+from polyvote.calibration import entropy
 from polyvote.engines.pool import Prepared
-from polyvote.ensemble import Ensemble, Question
+from polyvote.ensemble import Ensemble
 from polyvote.errors import DataError, ImageError, PolyvoteError
+from polyvote.evidence import Evidence
 from polyvote.files import read_file
 from polyvote.hashes import hash_bytes, hash_pixels
-from polyvote.metrics import Metrics, measure
+from polyvote.metrics import Metrics, errors_caught, measure
 from polyvote.options import Mode
+from polyvote.question import Question
+from polyvote.record import Record
 from polyvote.replies import Failure, Problem, Runtime, Timing
 from polyvote.threads import map_ahead
+
+
+class Sets(Record):
+    asked: float
+    coverage: float
+    mean_size: float
 
 
 class Evaluation(Metrics):
@@ -25,6 +37,10 @@ class Evaluation(Metrics):
     fusion: str
     mode: Mode
     mean_voters: float
+    prediction_sets: Sets | None
+    errors_caught: float | None
+    """The share of the errors that lie among the least certain tenth of the images."""
+    errors_caught_by_members: list[float | None]
     runtime: Runtime
     left_out: int
     """Images that a member learned from."""
@@ -41,26 +57,57 @@ class Scores:
     targets: Indices
     positions: Sequence[int]  # among the files that were given
     hashes: Sequence[tuple[str, str]]  # of the file, and of its pixels
-    left_out: int
+    left_out: Sequence[int]  # the positions of those that a member learned from
     failures: tuple[Failure, ...]
     timing: Timing
 
 
 def evaluate(ensemble: Ensemble, scores: Scores, question: Question) -> Evaluation:
-    manifest = ensemble.manifest
-    heard = manifest.heard(scores.members, question.mode, question.fusion)
-    fused = manifest.fusion.fuse(heard, question.fusion)
+    manifest, judge, targets = ensemble.manifest, Judge(ensemble.manifest, question), scores.targets
+    fused = judge.fuse(heard := manifest.heard(scores.members, question.mode, question.fusion))
+    sets = None
+    if judge.threshold is not None:
+        admitted = fused.probabilities >= judge.threshold
+        held, size = admitted[range(len(targets)), targets].mean(), admitted.sum(axis=1).mean()
+        sets = Sets(asked=question.coverage, coverage=held, mean_size=size)
+    alone = [errors_caught(entropy(own), own.argmax(axis=1) == targets) for own in scores.members]
     return Evaluation(
-        **dict(measure(fused, scores.members, scores.targets, manifest.member_names)),
+        **dict(measure(fused, scores.members, targets, manifest.member_names)),
         ensemble=manifest.name,
         version=manifest.version,
-        fusion=manifest.fusion.choose(question.fusion),
-        mode=ensemble.mode(question),
+        fusion=judge.rule,
+        mode=judge.mode,
         mean_voters=heard.any(axis=2).sum(axis=0).mean(),
+        prediction_sets=sets,
+        errors_caught=errors_caught(entropy(fused.probabilities), fused.winners == targets),
+        errors_caught_by_members=alone,
         runtime=ensemble.runtime,
-        left_out=scores.left_out,
-        unrecorded_members=sum(member.learned_from is None for member in manifest.members),
+        left_out=len(scores.left_out),
+        unrecorded_members=manifest.unrecorded_members,
         failures=scores.failures,
+    )
+
+
+def gather_evidence(
+    ensemble: Ensemble, scores: Scores, paths: Sequence[Path], question: Question
+) -> Evidence:
+    manifest, members, judge = ensemble.manifest, scores.members, Judge(ensemble.manifest, question)
+    rules = {rule: manifest.fusion.fuse(members, rule) for rule in manifest.fusion.usable_rules}
+    busy_ms = np.array([scores.timing.members[name] for name in manifest.member_names])
+    return Evidence(
+        title=manifest.reference,
+        labels=manifest.labels,
+        member_names=manifest.member_names,
+        members=members,
+        targets=scores.targets,
+        paths=paths,
+        reading=manifest.members[0].preprocessing.reading,
+        rule=judge.rule,
+        fused=judge.replay(members),
+        rules=rules,
+        costs=busy_ms / len(paths) / ensemble.choice.plan.workers,
+        cost_unit="ms an image",
+        surely_unseen=not manifest.unrecorded_members,
     )
 
 
@@ -70,8 +117,10 @@ def score(
     learned: Set[str],
     question: Question,
     on_progress: Callable[[int, int], None],
+    most: float = math.inf,
 ) -> Scores:
-    ensemble.check(question)
+    """It stops once it has about `most` images."""
+    question.check(ensemble.manifest)
     column = _match_labels({label for _, label in labelled}, ensemble.manifest.labels)
     hashes: dict[int, tuple[str, str]] = {}
 
@@ -91,9 +140,10 @@ def score(
         return image if learned.isdisjoint(pixel_hashes) else None
 
     scored: dict[int, Probabilities] = {}
-    failures, timing = [], Timing()
+    failures, seen, timing = [], [], Timing()
     decoded = enumerate(map_ahead(decode, range(len(labelled))))
-    while batch := list(itertools.islice(decoded, ensemble.batch_size)):
+    while len(scored) < most and (batch := list(itertools.islice(decoded, ensemble.batch_size))):
+        seen += [position for position, image in batch if image is None]
         unseen = {position: image for position, image in batch if image is not None}
         outcomes = ensemble.outcomes(list(unseen.values()), timing)
         for position, outcome in zip(unseen, outcomes, strict=True):
@@ -104,11 +154,10 @@ def score(
                 scored[position] = outcome
         on_progress(batch[-1][0] + 1, len(labelled))
 
-    left_out = len(labelled) - len(scored) - len(failures)
     if not scored:
         example = f" (first: {failures[0].error.message})" if failures else ""
         raise DataError(
-            f"nothing is left to evaluate: members learned from {left_out} of the images, "
+            f"nothing is left to evaluate: members learned from {len(seen)} of the images, "
             f"and {len(failures)} could not be read{example}"
         )
     return Scores(
@@ -116,7 +165,7 @@ def score(
         targets=np.array([column[labelled[position][1]] for position in scored]),
         positions=list(scored),
         hashes=[hashes[position] for position in scored],
-        left_out=left_out,
+        left_out=seen,
         failures=tuple(failures),
         timing=timing,
     )

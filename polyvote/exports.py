@@ -6,6 +6,7 @@ from pathlib import Path
 
 from polyvote.errors import ConflictError, NotFoundError
 from polyvote.manifest import Bundle, Manifest
+from polyvote.model_card import model_card
 from polyvote.record import validating
 from polyvote.variants import Variant
 
@@ -45,8 +46,7 @@ def read_export(folder: Path) -> Bundle:
 
 def write_export(bundle: Bundle, folder: Path, *, probes: bool = False) -> None:
     """Fill a new or empty folder. The manifest comes last, so half an export never loads."""
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise ConflictError(f"{folder} already holds files; export to a new or empty folder")
+    _require_empty(folder)
     bundle.verify()
     if variant := bundle.variants.get("int8") if probes else None:
         bundle.verify_variant(variant.precision)
@@ -63,6 +63,31 @@ def write_export(bundle: Bundle, folder: Path, *, probes: bool = False) -> None:
             # Whoever loads it checks for themselves.
             unchecked = variant.model_dump_json(exclude={"checked_on"}, indent=2)
             (staging / _VARIANT).write_text(unchecked, "utf-8")
+        (staging / "README.md").write_text(model_card(bundle.manifest), "utf-8")
         (staging / MANIFEST_FILE).write_text(bundle.manifest.model_dump_json(indent=2), "utf-8")
-        for entry in sorted(staging.iterdir(), key=Path.is_file):
+        for entry in sorted(staging.iterdir(), key=lambda path: path.name == MANIFEST_FILE):
             entry.rename(folder / entry.name)
+
+
+def write_single_file(bundle: Bundle, target: Path) -> Path:
+    """Write a new .onnx file, or else fill a folder with that and the model card."""
+    from polyvote.single_file import merge
+
+    alone = target.suffix.lower() == ".onnx"
+    if not alone:
+        _require_empty(target)
+    elif target.exists():
+        raise ConflictError(f"{target} exists already")
+    model, path = merge(bundle), target if alone else target / "ensemble.onnx"
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=path.parent) as temporary:
+        (staged := Path(temporary, path.name)).write_bytes(model.SerializeToString())
+        staged.rename(path)
+    if not alone:
+        (target / "README.md").write_text(model.doc_string, "utf-8")
+    return path
+
+
+def _require_empty(folder: Path) -> None:
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise ConflictError(f"{folder} already holds files; export to a new or empty folder")

@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from polyvote.arrays import Indices, Probabilities
-from polyvote.fusion import fit_fusion
+from polyvote.calibration import fit_calibration
+from polyvote.fusion import Fused, fit_fusion
 from polyvote.manifest import Manifest
 from polyvote.metrics import measure
 from polyvote.options import Mode
@@ -30,11 +31,18 @@ def fit_version(
     }
     with validating("cannot make this version"):
         manifest = Manifest.model_validate(dict(manifest) | fitted)
+    fused = {
+        name: manifest.fusion.fuse(manifest.heard(part.members))
+        for name, part in parts.items()
+        if len(part.targets)
+    }
+    tuning, check = ((fused[n].probabilities, parts[n].targets) for n in ("tuning", "check"))
+    calibration = fit_calibration(rule, mode, tuning, check)
     metrics = {
         name: measure(
-            manifest.fusion.fuse(manifest.heard(part.members)), *part, manifest.member_names
+            Fused(calibration.apply(probabilities), winners), *parts[name], manifest.member_names
         )
-        for name in ("check", "test")
-        if (part := parts.get(name)) and len(part.targets)
+        for name, (probabilities, winners) in fused.items()
+        if name != "tuning"
     }
-    return manifest.model_copy(update={"metrics": metrics})
+    return manifest.model_copy(update={"calibration": calibration, "metrics": metrics})

@@ -10,6 +10,7 @@ from typing import Annotated, Literal, Self, get_args
 from pydantic import AfterValidator, Field, JsonValue, model_validator
 
 from polyvote.arrays import Probabilities
+from polyvote.calibration import Calibration
 from polyvote.errors import DamagedFileError, InvalidInputError
 from polyvote.fusion import Fusion
 from polyvote.hashes import hash_bytes, hash_file
@@ -92,6 +93,7 @@ class Manifest(Record):
     mode: Mode = "full"
     """For callers who name none."""
     stopping: Stopping | None = None
+    calibration: Calibration | None = None
     metrics: dict[Literal["check", "test"], Metrics] = Field(default_factory=dict)
     training: TrainingRecord | None = None
 
@@ -146,6 +148,17 @@ class Manifest(Record):
         """Of every member's answers, [members, images, classes], those that would be asked for."""
         adaptive = self.choose_mode(mode, rule) == "adaptive"
         return self.stopping_rule.replay(members) if adaptive else members
+
+    @property
+    def unrecorded_members(self) -> int:
+        """How many do not say what they learned from."""
+        return sum(member.learned_from is None for member in self.members)
+
+    @property
+    def fitted(self) -> bool:
+        """Whether it has all that is fitted on the tuning split, for its own rule and mode."""
+        found = self.calibration and (self.calibration.rule, self.calibration.mode)
+        return bool(self.stopping) and found == (self.fusion.rule, self.mode)
 
     @property
     def stopping_rule(self) -> Stopping:

@@ -5,8 +5,8 @@ from typing import Any, Literal, TypeVar
 
 Value = TypeVar("Value")
 Device = Literal["auto", "cpu", "cuda"]
-Precision = Literal["auto", "fp32", "bf16", "int8"]
-EngineName = Literal["auto", "onnxruntime", "openvino"]
+Precision = Literal["auto", "fp32", "bf16", "fp16", "int8"]
+EngineName = Literal["auto", "onnxruntime", "openvino", "tensorrt", "torch"]
 Mode = Literal["full", "adaptive"]
 
 

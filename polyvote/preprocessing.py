@@ -22,7 +22,7 @@ _OVERSAMPLING = 1.5
 
 
 class Preprocessing(Record):
-    """Read, resize without cropping, scale to 0..1, subtract `mean` and divide by `std`."""
+    """Read, resize, scale to 0..1, subtract `mean` and divide by `std`."""
 
     height: Side
     width: Side
@@ -30,6 +30,8 @@ class Preprocessing(Record):
     mean: tuple[float, float, float] = (0.485, 0.456, 0.406)
     std: tuple[PositiveFloat, PositiveFloat, PositiveFloat] = (0.229, 0.224, 0.225)
     reading: Reading = Reading()
+    crop_share: Annotated[float, Field(ge=0.1, le=1)] | None = None
+    """Of the largest central box of the input's shape. None takes the whole image, stretched."""
 
     def decode(
         self,
@@ -39,7 +41,8 @@ class Preprocessing(Record):
         max_pixels: int = MAX_PIXELS,
     ) -> Pixels:
         """The bytes of a file as uint8 [height, width, 3] at this size. Raises `ImageError`."""
-        least_size = math.ceil(self.width * _OVERSAMPLING), math.ceil(self.height * _OVERSAMPLING)
+        scale = _OVERSAMPLING / (self.crop_share or 1)
+        least_size = math.ceil(self.width * scale), math.ceil(self.height * scale)
         return self._resize(read_picture(data, self.reading, stated_range, max_pixels, least_size))
 
     def resize(self, pixels: Pixels) -> Pixels:
@@ -48,12 +51,24 @@ class Preprocessing(Record):
 
     def normalise(self, batch: Pixels | Floats) -> Floats:
         """[n, height, width, 3] on 0 to 255, to contiguous float32 [n, 3, height, width]."""
-        mean, std = (np.array(x, np.float32).reshape(3, 1, 1) for x in (self.mean, self.std))
+        scale, shift = self.scale_and_shift[..., None, None]
         planes = batch.transpose(0, 3, 1, 2).astype(np.float32, order="C")
-        planes *= 1 / (255 * std)
-        planes -= mean / std
+        planes *= scale
+        planes += shift
         return planes
+
+    @property
+    def scale_and_shift(self) -> Floats:
+        """[2, 3]: normalising multiplies each channel by the first row, and adds the second."""
+        mean, std = np.array([self.mean, self.std], np.float32)
+        return np.stack([1 / (255 * std), -mean / std])
 
     def _resize(self, picture: Image.Image) -> Pixels:
         method = Image.Resampling[self.resampling.upper()]
-        return to_pixels(picture.resize((self.width, self.height), method))
+        box = None
+        if self.crop_share:
+            step = self.crop_share * min(picture.width / self.width, picture.height / self.height)
+            left = max(0, picture.width - step * self.width) / 2
+            top = max(0, picture.height - step * self.height) / 2
+            box = left, top, picture.width - left, picture.height - top
+        return to_pixels(picture.resize((self.width, self.height), method, box))

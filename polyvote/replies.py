@@ -1,5 +1,6 @@
 """The answers that the Python API, the CLI and the server give."""
 
+import operator
 from collections.abc import Iterable
 from typing import Self
 
@@ -17,6 +18,19 @@ class Vote(BaseModel):
     confidence: float
 
 
+class Uncertainty(BaseModel):
+    entropy: float = Field(description="Of the fused probabilities, in nats.")
+    disagreement: float = Field(description="The part of it that comes from members' differing.")
+
+
+class Explanation(BaseModel):
+    map: list[list[float]] | None = Field(
+        description="Rows of cells over the preview: from 0 to 1, where `label` is most evident."
+    )
+    members: list[str] = Field(description="Those whose maps were averaged.")
+    note: str | None = Field(description="Which members have no map.")
+
+
 class Prediction(BaseModel):
     filename: str
     label: str
@@ -25,6 +39,13 @@ class Prediction(BaseModel):
     probabilities: dict[str, float]
     votes: list[Vote]
     stopped_early: bool = Field(description="Whether adaptive mode left some members unasked.")
+    uncertainty: Uncertainty
+    prediction_set: list[str] | None = Field(
+        description="Holds the true label at the reply's coverage. Null where that has none."
+    )
+    needs_review: bool
+    explanation: Explanation | None = Field(None, exclude_if=operator.not_)
+    preview: str | None = Field(None, exclude_if=operator.not_, description="A PNG's data URL.")
 
 
 class Problem(BaseModel):
@@ -41,6 +62,12 @@ class Failure(BaseModel):
 
     filename: str
     error: Problem
+
+
+class Assurance(BaseModel):
+    calibrated: bool
+    coverage: float | None = Field(description="That of the prediction sets, if there are any.")
+    note: str | None = Field(description="Why there are none.")
 
 
 class Runtime(BaseModel):
@@ -60,7 +87,8 @@ class Timing(BaseModel):
     members: dict[str, float] = Field(default_factory=dict)
 
     def add(self, other: "Timing") -> None:
-        """Count another's time in the decoders and the engine."""
+        """Count another's work."""
+        self.fusion += other.fusion
         self.decode += other.decode
         self.inference += other.inference
         self.add_members(other.members, other.members.values())
@@ -75,6 +103,7 @@ class PredictReply(BaseModel):
     version: int
     fusion: str
     mode: Mode
+    calibration: Assurance
     runtime: Runtime
     predictions: list[Prediction | Failure] = Field(description="In the order of the upload.")
     timing_ms: Timing

@@ -8,6 +8,7 @@ import numpy as np
 from pydantic import Field
 
 from polyvote.arrays import Pixels, Probabilities
+from polyvote.fusion import Fused
 from polyvote.names import Digest
 from polyvote.record import Record
 
@@ -18,7 +19,7 @@ VIEWS = 4
 
 
 class Drift(Record):
-    """How far the members' mean answers stray from float32's."""
+    """How far the answers that callers get stray from float32's."""
 
     views: int
     mean_change: float
@@ -27,10 +28,9 @@ class Drift(Record):
     """The share of labels that are the same."""
 
     @classmethod
-    def between(cls, expected: Probabilities, found: Probabilities) -> Self:
-        """Both are [views, classes]."""
-        change = np.nan_to_num(abs(found - expected).max(axis=1), nan=1)
-        same = found.argmax(axis=1) == expected.argmax(axis=1)
+    def between(cls, expected: Fused, found: Fused) -> Self:
+        change = np.nan_to_num(abs(found.probabilities - expected.probabilities).max(axis=1), nan=1)
+        same = found.winners == expected.winners
         return cls(views=len(same), mean_change=change.mean(), agreement=same.mean())
 
     @property
@@ -83,10 +83,10 @@ def views(images: Pixels, count: int) -> Iterator[Pixels]:
 
 def save_check(images: Pixels, expected: Probabilities, path: Path) -> None:
     with path.open("wb") as file:
-        np.savez(file, images=images, expected=expected)
+        np.savez(file, images=images, expected=expected.astype(np.float32))
 
 
 def load_check(path: Path) -> tuple[Pixels, Probabilities]:
-    """The images, and float32's mean answers on their views."""
+    """The images, and the members' float32 answers on their views."""
     with np.load(path) as stored:
-        return stored["images"], stored["expected"]
+        return stored["images"], stored["expected"].astype(float)

@@ -7,6 +7,7 @@ import pytest
 from hypothesis import settings
 
 from app.cli import main
+from polyvote.engines.gpu.cards import gpu_names
 from registry import Registry
 
 pytest.register_assert_rewrite("tests.support")
@@ -16,6 +17,11 @@ settings.load_profile("seeded")
 # The developer's own settings must not reach the tests.
 for name in [name for name in os.environ if name.startswith("POLYVOTE_")]:
     del os.environ[name]
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not gpu_names():
+        pytest.skip("there is no NVIDIA GPU")
 
 
 @pytest.fixture(autouse=True)

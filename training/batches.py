@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -29,11 +28,9 @@ def even_batches(images: Indices, settings: Settings) -> list[Indices]:
     return np.array_split(images, max(1, count))
 
 
-@dataclass(frozen=True)
 class Feed:
-    images: ImageSet
-    preprocessing: Preprocessing
-    device: str
+    def __init__(self, images: ImageSet, preprocessing: Preprocessing, device: str) -> None:
+        self.images, self.preprocessing, self.device = images, preprocessing, device
 
     def __len__(self) -> int:
         return len(self.images.targets)

@@ -1,6 +1,7 @@
 """Where training runs, and in what precision."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 import torch
 
@@ -12,14 +13,17 @@ from polyvote.options import Device
 @dataclass(frozen=True)
 class Hardware:
     device: str
-    bf16: bool
-
-    @property
-    def precision(self) -> str:
-        return "bf16" if self.bf16 else "fp32"
+    precision: Literal["fp32", "bf16", "fp16"]
 
     def autocast(self) -> torch.autocast:
-        return torch.autocast(self.device, torch.bfloat16, enabled=self.bf16)
+        half = torch.float16 if self.precision == "fp16" else torch.bfloat16
+        return torch.autocast(self.device, half, enabled=self.precision != "fp32")
+
+    def free_gpu_bytes(self) -> int:
+        if self.device != "cuda":
+            return 0
+        cached = torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
+        return torch.cuda.mem_get_info()[0] + cached
 
 
 def set_up_hardware(device: Device) -> Hardware:
@@ -27,10 +31,12 @@ def set_up_hardware(device: Device) -> Hardware:
     torch.set_num_threads(usable_cores())
     if device != "cpu" and torch.cuda.is_available():
         torch.backends.cudnn.benchmark = True
-        return Hardware("cuda", torch.cuda.is_bf16_supported(including_emulation=False))
+        native = torch.cuda.is_bf16_supported(including_emulation=False)
+        return Hardware("cuda", "bf16" if native else "fp16")
     if device == "cuda":
         raise EngineError("PyTorch finds no working GPU; `polyvote doctor` says more")
     # Each step frees and allocates the same gigabytes of activations.
     keep_freed_memory()
     capabilities = torch.cpu.get_capabilities()
-    return Hardware("cpu", any(capabilities.get(name) for name in ("avx512_bf16", "amx_bf16")))
+    native = any(capabilities.get(name) for name in ("avx512_bf16", "amx_bf16"))
+    return Hardware("cpu", "bf16" if native else "fp32")

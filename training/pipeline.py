@@ -8,12 +8,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, cast
 
+from polyvote.arrays import Pixels
 from polyvote.engines import REFERENCE
 from polyvote.hashes import hash_bytes
 from polyvote.images import Reading
 from polyvote.manifest import Manifest, TrainingRecord
-from polyvote.names import Reference, check_name
+from polyvote.names import LIVE, Reference, check_name
 from polyvote.options import Device
+from polyvote.variants import MIN_IMAGES
 from registry import Registry, storage_errors
 from training.assembly import assemble
 from training.budget import Budget
@@ -68,7 +70,7 @@ def train(job: Job, registry: Registry, progress: Progress) -> Manifest:
         recipe = budget.plan(job.recipe, costs) if budget else job.recipe
         networks = plan_networks(recipe, job.seed)
         int8 = job.int8 and hardware.device == "cpu"
-        if int8 and budget and budget.fill:
+        if int8 and budget and budget.fill and costs.held_out >= 2 * MIN_IMAGES:
             int8, budget = _make_room_for_int8(budget, costs.int8_seconds(networks), progress)
         sizes = {planned.settings.size for planned in networks}
         with open_material(listing, sizes, intake, progress, known=known) as material:
@@ -85,17 +87,33 @@ def train(job: Job, registry: Registry, progress: Progress) -> Manifest:
                 material.dataset.pixels(material.parts[part][:MOST_IMAGES]) for part in SET_ASIDE
             )
         placements = dict(zip(material.dataset.file_hashes, material.dataset.parts, strict=True))
-        manifest = registry.add_version(bundle, promote=job.promote, placements=placements)
-    # Last, so that stopping it loses nothing but the variant.
-    if int8:
-        stored = registry.resolve(Reference(job.name, manifest.version))
-        deadline = job.started + (job.time_limit_s or math.inf) * (1 - _INT8_SHARE / 2)
-        with tempfile.TemporaryDirectory(dir=registry.home) as scratch:
-            built = with_int8(stored.bundle, tuning, check, Path(scratch), progress, deadline)
-            for variant in built.variants.values():
-                registry.attach(stored.id, variant, built.files)
-                progress.note(f"Variant {variant}.")
+        manifest = registry.add_version(bundle, placements=placements)
+    try:
+        # Last, so that stopping it loses nothing but the variant.
+        if int8:
+            deadline = job.started + (job.time_limit_s or math.inf) * (1 - _INT8_SHARE / 2)
+            _attach_int8(registry, manifest, tuning, check, progress, deadline)
+    finally:
+        # Only now, or a running server would load the version without it.
+        if job.promote and registry.describe(job.name).aliases.get(LIVE) != manifest.version:
+            registry.move_alias(job.name, LIVE, manifest.version)
     return manifest
+
+
+def _attach_int8(
+    registry: Registry,
+    manifest: Manifest,
+    tuning: Pixels,
+    check: Pixels,
+    progress: Progress,
+    deadline: float,
+) -> None:
+    stored = registry.resolve(Reference(manifest.name, manifest.version))
+    with tempfile.TemporaryDirectory(dir=registry.home) as scratch:
+        built = with_int8(stored.bundle, tuning, check, Path(scratch), progress, deadline)
+        for variant in built.variants.values():
+            registry.attach(stored.id, variant, built.files)
+            progress.note(f"Variant {variant}.")
 
 
 def _make_room_for_int8(budget: Budget, seconds: float, progress: Progress) -> tuple[bool, Budget]:

@@ -18,13 +18,18 @@ class Stepper:
     def __init__(self, network: nn.Module, settings: Settings, hardware: Hardware) -> None:
         self._network, self._settings, self._hardware = network, settings, hardware
         network.to(hardware.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        # fp16 would round small gradients to zero.
+        self._scaler = torch.amp.GradScaler(hardware.device, enabled=hardware.precision == "fp16")
         groups = _parameter_groups(network, settings)
         self._peaks = [rate for rate, _ in groups]
         options = [{"params": found, "weight_decay": decay} for (_, decay), found in groups.items()]
+        # Fused SGD leaves its momentum unset if the scaler skips the first step.
         self._optimiser = (
             torch.optim.Adam(options, fused=True)
             if settings.optimiser == "adam"
-            else torch.optim.SGD(options, momentum=settings.momentum, fused=True)
+            else torch.optim.SGD(
+                options, momentum=settings.momentum, fused=hardware.precision != "fp16"
+            )
         )
 
     def step(self, inputs: torch.Tensor, targets: torch.Tensor, progress: float) -> torch.Tensor:
@@ -32,8 +37,9 @@ class Stepper:
         self._follow_schedule(progress)
         with self._hardware.autocast():
             loss = nn.functional.cross_entropy(self._network(inputs), targets)
-        torch.autograd.backward(loss)
-        self._optimiser.step()
+        torch.autograd.backward(self._scaler.scale(loss))
+        self._scaler.step(self._optimiser)
+        self._scaler.update()
         self._optimiser.zero_grad()
         return loss.detach()
 

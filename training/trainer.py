@@ -17,7 +17,6 @@ from polyvote.manifest import Member
 from polyvote.metrics import log_loss
 from polyvote.onnx_check import Embedded
 from polyvote.preprocessing import Preprocessing
-from training.augmentations import augment
 from training.batches import Feed
 from training.centring import centred_head
 from training.export import check_export, export_onnx
@@ -28,6 +27,7 @@ from training.networks import Blueprint
 from training.perturbations import add_kernel_noise, perturb, search_sigma
 from training.plans import Planned
 from training.recipes import ORIGINAL_PEP, Settings
+from training.resident import training_feed
 from training.workspace import Facts, Finished, Workspace
 
 _SIGMA_SEARCH_COPIES = 5
@@ -99,8 +99,10 @@ class Trainer:
         settings, parts = planned.settings, self._material.parts
         plain = self._material.images(settings.size, parts["train"])
         seed = (planned.parent or planned).seed  # a copy learns from its parent's very images
-        images = augment(plain, settings.augmentation, seed=seed, flips=settings.flips)
-        feed = Feed(images, self._preprocessing(settings), self._hardware.device)
+        device, free_bytes = self._hardware.device, self._hardware.free_gpu_bytes()
+        feed = training_feed(
+            plain, settings, self._preprocessing(settings), device, seed, free_bytes
+        )
         tuning = self._feed(settings, parts["tuning"])
         # One unlucky draw of activations must not cost a run all its other members.
         for rate in (settings.learning_rate * factor for factor in _RATES_TO_TRY):

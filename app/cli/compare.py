@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from app.cli.flags import Csv, Home, Json, one_format
-from app.cli.output import ProgressDisplay, print_json, print_table, spreadsheet_text
+from app.cli.flags import Csv, Home, Json, Report, check_report, one_format
+from app.cli.output import ProgressDisplay, print_json, print_table, say, spreadsheet_text
 from app.cli.train import RECIPES, DataFlags, RecipeChanges, RunFlags, require_training
 
 if TYPE_CHECKING:
@@ -28,11 +28,13 @@ def compare(
     home: Home,
     folds: Annotated[int, typer.Option(help="For data with no folds or test split.", min=2)] = 5,
     fold: Annotated[list[str] | None, typer.Option(help="Test on this fold only.")] = None,
+    report: Report = None,
     as_json: Json = False,
     as_csv: Csv = False,
 ) -> None:
     """Cross-validate recipes side by side. Run it again to resume, or to add a recipe."""
     one_format(as_json, as_csv)
+    check_report(report)
     require_training()
     from training import comparison
     from training.material import Intake
@@ -42,13 +44,19 @@ def compare(
     contest = comparison.Contest(data, recipes, folds, fold or [], run.seed, run.device)
     how = Intake(intake.reading(), intake.skip_bad, home.registry().home)
     with ProgressDisplay() as progress:
-        found = comparison.compare(contest, how, progress)
+        trials = comparison.compare(contest, how, progress)
+    found = comparison.summarise(trials)
     if as_json:
         print_json(found)
     elif as_csv:
         _print_csv(found)
     else:
         _print_tables(found)
+    if report:
+        from app.reports import write_report
+
+        write_report(list(comparison.gather_evidence(trials)), report, found)
+        say(f"Wrote {report}.")
 
 
 def _print_csv(found: "Comparison") -> None:

@@ -25,6 +25,9 @@ Data = Annotated[
     ),
 ]
 Promote = Annotated[bool, typer.Option("--promote", help="Make the new version live at once.")]
+Report = Annotated[
+    Path | None, typer.Option(metavar="FILE", help="Also write a report, as one HTML page.")
+]
 Version = Annotated[str, typer.Argument(metavar="NAME", help="NAME, NAME@VERSION or NAME@ALIAS.")]
 
 
@@ -44,6 +47,14 @@ class Home:
 def one_format(as_json: bool, as_csv: bool) -> None:
     if as_json and as_csv:
         raise InvalidInputError("choose one of --json and --csv")
+
+
+def check_report(path: Path | None) -> None:
+    """Before the work, not after. A slip must not write over the user's data."""
+    if path and not path.parent.is_dir():
+        raise InvalidInputError(f"there is no folder {path.parent} to write the report to")
+    if path and path.exists() and (path.is_dir() or path.suffix.lower() not in (".html", ".htm")):
+        raise InvalidInputError(f"{path} exists already, and is no HTML file")
 
 
 def with_flags(command: Callable[..., None]) -> Callable[..., None]:

@@ -1,5 +1,6 @@
 """`polyvote import` and `polyvote export`."""
 
+import tempfile
 from pathlib import Path
 from typing import Annotated
 
@@ -7,7 +8,12 @@ import typer
 
 from app.cli.ensembles import report_new_version
 from app.cli.flags import Home, Json, Promote, Version
+from app.cli.output import say
+from app.cli.train import require_training
 from app.parsing import parse_stated
+from polyvote.errors import InvalidInputError
+
+_HUB = "hf:"
 
 
 def import_models(
@@ -15,8 +21,10 @@ def import_models(
         str, typer.Argument(metavar="NAME", help="The ensemble that gets a new version.")
     ],
     models: Annotated[
-        list[Path], typer.Argument(metavar="MODEL...", help="ONNX files or exported folders.")
-    ],
+        list[str] | None,
+        typer.Argument(metavar="MODEL...", help="ONNX files, exported folders or hf:timm/NAME."),
+    ] = None,
+    *,
     home: Home,
     labels: Annotated[str | None, typer.Option(help="a,b,c in the order of the outputs.")] = None,
     size: Annotated[int | None, typer.Option(help="The input's side, if it is free.")] = None,
@@ -34,13 +42,32 @@ def import_models(
     promote: Promote = False,
     as_json: Json = False,
 ) -> None:
-    """Register ONNX files or an exported folder as one version."""
+    """Register models as one version. If the first is from the hub, NAME may be left out."""
     from polyvote.importing import gather
+    from polyvote.names import check_name
 
     stated = parse_stated(labels, size, mean, std, resampling)
+    name, models = (
+        ("imagenet", [name, *(models or ())]) if name.startswith(_HUB) else (name, models)
+    )
+    if not models:
+        raise InvalidInputError("give a name for the ensemble, and then at least one model")
+    check_name(name)
     registry = home.registry()
-    manifest = registry.add_version(gather(name, models, stated, fusion), promote=promote)
+    with tempfile.TemporaryDirectory(dir=registry.home) as scratch:
+        paths = [_fetch(each, Path(scratch)) for each in models]
+        manifest = registry.add_version(gather(name, paths, stated, fusion), promote=promote)
     report_new_version(registry, manifest, as_json)
+
+
+def _fetch(model: str, folder: Path) -> Path:
+    if not model.startswith(_HUB):
+        return Path(model)
+    require_training()
+    from training.hub import export_from_hub
+
+    say(f"Fetching {model}.")
+    return export_from_hub(model.removeprefix(_HUB), folder)
 
 
 def export(
@@ -50,11 +77,19 @@ def export(
     probes: Annotated[
         bool, typer.Option("--probes", help="Add the held-out images that int8 needs, and int8.")
     ] = False,
+    single_file: Annotated[
+        bool, typer.Option("--single-file", help="One ONNX model; -o may then name the file.")
+    ] = False,
 ) -> None:
-    """Write a version's manifest.json and members/*.onnx to a folder."""
-    from polyvote.exports import write_export
+    """Write a version's manifest.json, members/*.onnx and model card to a folder."""
+    from polyvote.exports import write_export, write_single_file
     from polyvote.names import Reference
 
     bundle = home.registry().resolve(Reference.parse(version)).bundle
-    write_export(bundle, output, probes=probes)
+    if single_file and probes:
+        raise InvalidInputError("choose one of --single-file and --probes")
+    if single_file:
+        output = write_single_file(bundle, output)
+    else:
+        write_export(bundle, output, probes=probes)
     print(f"Exported {bundle.manifest.reference} to {output}.")

@@ -8,7 +8,7 @@ import typer
 
 from app.cli.ensembles import report_new_version
 from app.cli.flags import Home, Json, Promote, Version
-from app.cli.output import ProgressDisplay, print_json, print_table, say
+from app.cli.output import ProgressDisplay, print_json, print_table, say, warn_of_unrecorded
 from polyvote.options import Device, EngineOptions, Mode, setting
 
 if TYPE_CHECKING:
@@ -36,7 +36,7 @@ def optimize(
     promote: Promote = False,
     as_json: Json = False,
 ) -> None:
-    """Build and check an int8 variant, fit adaptive mode, and weigh or prune the members."""
+    """Build a gated int8 variant, calibrate, fit adaptive mode, and weigh or prune members."""
     from polyvote.names import Reference
     from training.optimising import Wishes, optimise
 
@@ -46,8 +46,9 @@ def optimize(
         result = optimise(registry, Reference.parse(version), data, wishes, options, progress)
     say(
         f"Used {result.images['tuning']:,} images for tuning and {result.images['check']:,} for "
-        f"the check, and left out {result.left_out:,} that a member learned from."
+        f"the check, and left out {result.left_out:,} that a member may know."
     )
+    warn_of_unrecorded(result.unrecorded_members)
     for failure in result.failures:
         say(f"Left out {failure.filename}: {failure.error.message}")
     if as_json:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from app.cli.flags import Csv, Data, Home, Json, Version, one_format
+from app.cli.flags import Csv, Data, Home, Json, Report, Version, check_report, one_format
 from app.cli.output import (
     ProgressDisplay,
     print_json,
@@ -18,6 +18,7 @@ from app.cli.output import (
     printable,
     say,
     spreadsheet_text,
+    warn_of_unrecorded,
 )
 from app.parsing import parse_range
 from polyvote.errors import NotFoundError
@@ -25,8 +26,9 @@ from polyvote.limits import MAX_PIXELS
 from polyvote.options import EngineOptions, Mode, setting
 
 if TYPE_CHECKING:
-    from polyvote.ensemble import Ensemble, Question
+    from polyvote.ensemble import Ensemble
     from polyvote.manifest import Bundle
+    from polyvote.question import Question
     from polyvote.replies import Failure, Prediction
 
 
@@ -39,13 +41,23 @@ class QuestionFlags:
     intensity_range: str | None = setting(
         None, "LOW,HIGH: the sensor's values that 0 and 255 stand for in 8-bit copies."
     )
+    coverage: float = setting(0.95, "Of the prediction sets.")
+    calibrate: bool = setting(True, "Apply the version's calibration.")
     max_pixels: int = setting(MAX_PIXELS, "Pixels in one image.", min=1)
 
     def question(self, top_k: int | None = None) -> "Question":
-        from polyvote.ensemble import Question
+        from polyvote.question import Question
 
         stated_range = parse_range(self.intensity_range)
-        return Question(self.fusion, top_k, stated_range, self.max_pixels, self.mode)
+        return Question(
+            self.fusion,
+            top_k,
+            stated_range,
+            self.max_pixels,
+            self.mode,
+            self.coverage,
+            self.calibrate,
+        )
 
 
 def predict(
@@ -68,7 +80,7 @@ def predict(
     one_format(as_json, as_csv)
     images, question = find_images(paths), flags.question(top_k if as_json else None)
     ensemble, _ = _load(version, options, home)
-    ensemble.check(question)
+    question.check(ensemble.manifest)
     stopwatch, timing, tally = Stopwatch(), Timing(), {True: 0, False: 0}
 
     def answers() -> Iterator["Prediction | Failure"]:
@@ -100,12 +112,14 @@ def evaluate(
     flags: QuestionFlags,
     options: EngineOptions,
     home: Home,
+    report: Report = None,
     as_json: Json = False,
 ) -> None:
     """Measure a version on labelled images, leaving out any that a member learned from."""
     from polyvote import evaluation
     from training.datasets import list_samples
 
+    check_report(report)
     listing = list_samples(data)
     labelled = [(sample.path, sample.label) for sample in listing.samples]
     ensemble, bundle = _load(version, options, home)
@@ -118,19 +132,30 @@ def evaluate(
         say(note)
     if result.left_out:
         say(f"Left out {result.left_out:,} image(s) that a member learned from.")
-    if result.unrecorded_members:
-        say(
-            f"{result.unrecorded_members} imported member(s) do not record what they learned from, "
-            "so their training images cannot be left out."
-        )
+    warn_of_unrecorded(result.unrecorded_members)
     for failure in result.failures:
         say(f"Left out {failure.filename}: {failure.error.message}")
     if as_json:
         print_json(result)
     else:
         print_metrics(f"{ensemble.manifest.reference}, fused by {result.fusion}", result)
+        if sets := result.prediction_sets:
+            print(
+                f"Sets for {sets.asked:.1%} coverage held {sets.coverage:.1%} of the true labels, "
+                f"with {sets.mean_size:.2f} labels on average."
+            )
+        if result.errors_caught is not None:
+            print(f"The least certain tenth held {result.errors_caught:.0%} of the errors.")
         if result.mode == "adaptive":
             print(f"In adaptive mode, {result.mean_voters:.2f} members voted on an average image.")
+    if report:
+        from app.reports import write_report
+
+        paths = [labelled[position][0] for position in scores.positions]
+        write_report(
+            [evaluation.gather_evidence(ensemble, scores, paths, flags.question())], report
+        )
+        say(f"Wrote {report}.")
 
 
 def _load(version: str, options: EngineOptions, home: Home) -> tuple["Ensemble", "Bundle"]:
@@ -163,7 +188,13 @@ def _print_csv(answers: Iterable["Prediction | Failure"], labels: Sequence[str])
     # Text is quoted, so that it stays one cell where a spreadsheet splits at semicolons.
     writer = csv.DictWriter(
         sys.stdout,
-        [*columns, *(f"p({label})" for label in labels)],
+        [
+            *columns,
+            *(f"p({label})" for label in labels),
+            "entropy",
+            "needs_review",
+            "prediction_set",
+        ],
         quoting=csv.QUOTE_NONNUMERIC,
         lineterminator="\n",
     )
@@ -175,6 +206,9 @@ def _print_csv(answers: Iterable["Prediction | Failure"], labels: Sequence[str])
         else:
             shares = {f"p({label})": share for label, share in answer.probabilities.items()}
             shares |= {"confidence": answer.confidence, "agreement": answer.agreement}
+            shares["entropy"] = answer.uncertainty.entropy
+            row["needs_review"] = "yes" if answer.needs_review else "no"
+            row["prediction_set"] = spreadsheet_text(" | ".join(answer.prediction_set or ()))
             row["label"] = spreadsheet_text(answer.label)
             row |= {column: round(share, 6) for column, share in shares.items()}
         writer.writerow(row)

@@ -17,7 +17,7 @@ from polyvote.stopwatch import Stopwatch
 logger = logging.getLogger(__name__)
 
 _USABLE_ID = re.compile(r"[A-Za-z0-9._-]{1,64}")
-_UNLOGGED_PATHS = ("/health", "/ready", "/metrics")
+_UNLOGGED_PATHS = ("/health", "/ready", "/metrics", "/v2/health/live", "/v2/health/ready")
 _LINGER_S = 2
 
 
@@ -50,7 +50,7 @@ class Envelope:
 
 class _Exchange:
     def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        self._receive, self._send = receive, send
+        self._receive, self._send, self._path = receive, send, scope["path"]
         headers = Headers(scope=scope)
         given = headers.get("x-request-id", "")
         self.id = given if _USABLE_ID.fullmatch(given) else uuid.uuid4().hex
@@ -72,7 +72,7 @@ class _Exchange:
     async def refuse(self, error: Exception) -> str:
         """Send the error's reply, and return its code."""
         refusal = as_refusal(error)
-        response = error_response(refusal)
+        response = error_response(refusal, self._path)
         start = {"status": response.status_code, "headers": response.raw_headers}
         await self.send({"type": "http.response.start", **start})
         await self.send({"type": "http.response.body", "body": response.body, "more_body": True})

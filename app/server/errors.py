@@ -8,7 +8,7 @@ from fastapi.exceptions import RequestValidationError
 from pydantic import BaseModel
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
-from starlette.responses import Response
+from starlette.responses import JSONResponse, Response
 
 from polyvote import errors
 from polyvote.record import describe_problems
@@ -68,8 +68,11 @@ def as_refusal(error: Exception) -> RefusalError:
     return RefusalError(500, "internal_error", "the server's log has the details")
 
 
-def error_response(refusal: RefusalError) -> Response:
+def error_response(refusal: RefusalError, path: str) -> Response:
     # JSON can smuggle in half a surrogate pair, which a message may quote and UTF-8 cannot hold.
     message = refusal.detail.encode(errors="replace").decode()
+    if f"{path}/".startswith("/v2/"):  # that protocol has its own form
+        status = 400 if refusal.status_code == 422 else refusal.status_code
+        return JSONResponse({"error": f"{refusal.code}: {message}"}, status, refusal.headers)
     body = ErrorReply(error=Problem(code=refusal.code, message=message)).model_dump_json()
     return Response(body, refusal.status_code, refusal.headers, "application/json")

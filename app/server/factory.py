@@ -8,12 +8,13 @@ from fastapi import FastAPI, Request
 from fastapi.exceptions import RequestValidationError
 from fastapi_offline import FastAPIOffline
 from starlette.exceptions import HTTPException
+from starlette.staticfiles import StaticFiles
 
 from app.credentials import Credentials
 from app.server.envelope import Envelope
 from app.server.errors import ErrorReply
 from app.server.gate import DOCS_ASSETS, Gate, is_open
-from app.server.routes import ensembles, members, predict, status
+from app.server.routes import console, ensembles, members, predict, status, v2
 from app.server.service import Service
 
 
@@ -34,8 +35,9 @@ def create_app(
         exception_handlers=dict.fromkeys((HTTPException, RequestValidationError), _pass_on),
     )
     app.state.service = service
-    for routes in (predict, ensembles, members, status):
+    for routes in (predict, ensembles, members, status, v2, console):
         app.include_router(routes.router)
+    app.mount(console.ASSETS, StaticFiles(directory=console.FOLDER))
     app.add_middleware(Gate, credentials=credentials, limits=service.limits)
     app.add_middleware(Envelope, monitor=service.monitor)
     _document_credentials(app)

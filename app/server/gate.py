@@ -1,6 +1,7 @@
 """What every request passes before its body is read: credentials, then limits on its size."""
 
 import asyncio
+import re
 import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,17 +11,29 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from app.credentials import Credentials
 from app.server.errors import RefusalError, overloaded, too_large
+from app.server.routes import console
 from app.settings import MEBIBYTE, Limits
 
 DOCS_ASSETS = "/docs/assets"
 # These say nothing about any ensemble, and a browser or a probe sends no credentials.
-_OPEN_PATHS = ("/", "/health", "/ready", "/docs", "/openapi.json")
+_OPEN_PATHS = (
+    "/",
+    "/health",
+    "/ready",
+    "/docs",
+    "/openapi.json",
+    "/v2/health/live",
+    "/v2/health/ready",
+)
+_PREDICTING = re.compile(r"/predict|/v2/models/[^/]+(/versions/[^/]+)?/infer")
 # A stalled upload would otherwise hold its memory, and its version, until the deadline.
 _STALL_S = 30
 
 
 def is_open(method: str, path: str) -> bool:
-    return method in ("GET", "HEAD") and (path in _OPEN_PATHS or path.startswith(f"{DOCS_ASSETS}/"))
+    return method in ("GET", "HEAD") and (
+        path in _OPEN_PATHS or path.startswith((f"{DOCS_ASSETS}/", f"{console.ASSETS}/"))
+    )
 
 
 class Gate:
@@ -32,9 +45,11 @@ class Gate:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
         headers = Headers(scope=scope)
-        self._authorise(scope["method"], scope["path"], headers.get("authorization", ""))
-        self._check_size(scope["path"], int(headers.get("content-length", 0)))
-        with self._metered(scope["path"], receive) as metered_receive:
+        # Both protocols' predictions have the same credentials and limits.
+        path = "/predict" if _PREDICTING.fullmatch(scope["path"]) else scope["path"]
+        self._authorise(scope["method"], path, headers.get("authorization", ""))
+        self._check_size(path, int(headers.get("content-length", 0)))
+        with self._metered(path, receive) as metered_receive:
             return await self._app(scope, metered_receive, send)
 
     def _authorise(self, method: str, path: str, authorization: str) -> None:

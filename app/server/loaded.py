@@ -3,28 +3,31 @@
 import asyncio
 import time
 from collections.abc import Iterator, Sequence
-from concurrent.futures import Executor
+from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import get_args
 
 from app.server.batcher import Batcher, Caller
-from app.server.errors import overloaded
+from app.server.errors import overloaded, too_large
 from app.server.monitoring import Monitor
 from app.server.uploads import Upload
 from app.settings import Limits
 from polyvote.answers import Outcome
 from polyvote.engines.pool import Prepared
-from polyvote.ensemble import Ensemble, Question
+from polyvote.ensemble import Ensemble
 from polyvote.errors import ImageError
+from polyvote.limits import MOST_EXPLAINED
 from polyvote.machine import usable_cores
 from polyvote.options import Mode
+from polyvote.question import Question
 from polyvote.replies import PredictReply
 
 # The weight of the newest timing in the running estimates of the pace.
 _SMOOTHING = 0.2
 # Past this many probabilities, making the answers would hold up the event loop.
 _LARGE_REPLY = 2000
+_MOST_ILLUSTRATED = 64  # their pixels are kept until the reply is made
 _THUMBNAIL_BYTES, _THUMBNAIL_PIXELS = 16 << 10, 100 * 100
 
 
@@ -51,6 +54,7 @@ class LoadedVersion:
         sizes = {member.preprocessing for member in ensemble.manifest.members}
         self._small_inputs = sum(each.height * each.width for each in sizes) <= _THUMBNAIL_PIXELS
         self._admitted = self._users = 0
+        self._explaining: Executor | None = None
         self._unused = asyncio.Event()
         self._unused.set()
 
@@ -75,6 +79,8 @@ class LoadedVersion:
         await self._unused.wait()
         for batcher in self._batchers.values():
             await batcher.close()
+        if self._explaining:
+            await asyncio.to_thread(self._explaining.shutdown)
         await asyncio.to_thread(self.ensemble.close)
 
     def free_places(self) -> int:
@@ -89,10 +95,15 @@ class LoadedVersion:
         return max(1, min(2 * self._size, capacity // 4, capacity - self._admitted))
 
     async def predict(self, uploads: Sequence[Upload], question: Question) -> PredictReply:
+        if (question.explain or question.preview) and len(uploads) > _MOST_ILLUSTRATED:
+            raise too_large(
+                f"with explain or preview, a request may hold {_MOST_ILLUSTRATED} files"
+            )
         caller, loop, ensemble = Caller(), asyncio.get_running_loop(), self.ensemble
-        batcher = self._batchers[ensemble.mode(question)]
+        batcher = self._batchers[ensemble.manifest.choose_mode(question.mode, question.fusion)]
         outcomes: dict[int, Outcome] = {}
         pending = enumerate(uploads)
+        kept: dict[int, Prepared] = {}  # for illustrating
         # The decoders serve in order of arrival, so one request must not stand in line many times.
         decoding = asyncio.Semaphore(usable_cores() + 1)
 
@@ -111,6 +122,8 @@ class LoadedVersion:
                     outcomes[index] = image
                 else:
                     outcomes[index] = await batcher.classify(image, caller)
+                    if question.explain or question.preview:
+                        kept[index] = image
 
         with self._holding(min(len(uploads), self.free_places())) as places:
             async with asyncio.TaskGroup() as group:
@@ -124,8 +137,23 @@ class LoadedVersion:
             answers = ensemble.answer(names, ordered, question, caller.timing)
             return ensemble.reply(answers, question, caller.timing)
 
-        size = len(uploads) * (len(ensemble.manifest.labels) + len(ensemble.manifest.members))
-        return await asyncio.to_thread(reply) if size > _LARGE_REPLY else reply()
+        members = len(ensemble.manifest.members)
+        size = len(uploads) * (len(ensemble.manifest.labels) + members)
+        made = await asyncio.to_thread(reply) if size > _LARGE_REPLY else reply()
+        if question.explain and not self._explaining:
+            # A thread apart, so that plain requests never wait behind an explanation.
+            self._explaining = ThreadPoolExecutor(1, "explain")
+            # Some members are about to be loaded a second time.
+            self.footprint_bytes += int(self.footprint_bytes * min(1, MOST_EXPLAINED / members))
+        for index, image in kept.items():
+            with self._holding(1):
+                work = made.predictions[index], image, question
+                await loop.run_in_executor(
+                    self._explaining if question.explain else self._decoders,
+                    ensemble.illustrate,
+                    *work,
+                )
+        return made
 
     def _decode_here(self, upload: Upload, question: Question) -> tuple[Prepared, float] | None:
         """A thumbnail costs less to decode than to hand to a thread and back."""

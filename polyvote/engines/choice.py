@@ -24,10 +24,16 @@ REFERENCE_OPTIONS = EngineOptions(device="cpu", precision="fp32", engine="onnxru
 
 _TRIAL_TIMEOUT_S = 120
 _TRIAL_TIMEOUT_PER_MEMBER_S = 30
+_COMPILING_FACTOR = 10
 
 
 def choose_plan(
-    bundle: Bundle, options: EngineOptions, home: Path, *, afresh: bool = False
+    bundle: Bundle,
+    options: EngineOptions,
+    home: Path,
+    cache: Path | None = None,
+    *,
+    afresh: bool = False,
 ) -> Choice:
     cores = options.cores or usable_cores()
     if dataclasses.replace(options, cores=None) == REFERENCE_OPTIONS:
@@ -36,7 +42,7 @@ def choose_plan(
 
     if not afresh and (remembered := remembered_plan(bundle, options, home)):
         return remembered
-    choice = _isolated_trial(bundle, options, cores)
+    choice = _isolated_trial(bundle, options, cores, cache)
     # A read-only home costs only another trial.
     with contextlib.suppress(OSError):
         if choice.settled:
@@ -52,12 +58,16 @@ def remembered_plan(bundle: Bundle, options: EngineOptions, home: Path) -> Choic
     return None
 
 
-def _isolated_trial(bundle: Bundle, options: EngineOptions, cores: int) -> Choice:
+def _isolated_trial(
+    bundle: Bundle, options: EngineOptions, cores: int, cache: Path | None = None
+) -> Choice:
     """Apart, so that a crashing engine spares the server and the losers take no memory here."""
     timeout_s = _TRIAL_TIMEOUT_S + len(bundle.manifest.members) * _TRIAL_TIMEOUT_PER_MEMBER_S
+    if options.engine == "torch" or (options.device != "cpu" and _gpu_files()):
+        timeout_s *= _COMPILING_FACTOR
     try:
         return run_isolated(
-            functools.partial(run_trial, bundle, options, cores), timeout_s=timeout_s
+            functools.partial(run_trial, bundle, options, cores, cache), timeout_s=timeout_s
         )
     except CrashError as error:
         reason = f"the trial of the engines failed: {error}"
@@ -70,10 +80,14 @@ def _isolated_trial(bundle: Bundle, options: EngineOptions, cores: int) -> Choic
     return Choice(plan=plan, reason=reason, settled=False)
 
 
+def _gpu_files() -> list[Path]:
+    return sorted(Path("/dev").glob("nvidia[0-9]*"))
+
+
 def _memory(bundle: Bundle, options: EngineOptions, home: Path) -> Path:
     """Named after everything that the outcome of a trial depends on."""
     members = [member.id for member in bundle.manifest.members]
-    gpus = sorted(Path("/dev").glob("nvidia[0-9]*")), os.environ.get("CUDA_VISIBLE_DEVICES")
+    gpus = _gpu_files(), os.environ.get("CUDA_VISIBLE_DEVICES")
     probes = bundle.probes and bundle.probes.name
     facts = members, probes, bundle.variants, options, usable_cores(), gpus, machine_key()
     return home / "cache" / "plans" / f"{hash_bytes(repr(facts).encode())}.json"

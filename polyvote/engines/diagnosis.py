@@ -10,13 +10,16 @@ import onnx
 from onnx import helper, numpy_helper
 
 from polyvote.arrays import Floats, softmax
-from polyvote.engines import ENGINES, Plan, Slot
-from polyvote.engines.trial import check_parity
+from polyvote.engines import ENGINES
+from polyvote.engines.trial import answers, check_parity
 from polyvote.errors import EngineError
+from polyvote.hashes import hash_file
 from polyvote.isolation import CrashError, run_isolated
+from polyvote.manifest import Bundle, Manifest, Member
+from polyvote.preprocessing import Preprocessing
 from polyvote.record import Record
 
-_SIDE, _CLASSES, _STEP = 16, 4, np.float32(1 / 16)
+_SIDE, _CLASSES, _STEP = 16, 4, 1 / 16
 
 
 class Finding(Record):
@@ -30,6 +33,8 @@ class Finding(Record):
 def diagnose(device: str = "auto") -> list[Finding]:
     findings = []
     for name, place in (key for key in ENGINES if device in ("auto", key[1])):
+        if not ENGINES[name, place].automatic:
+            continue
         try:
             working = run_isolated(functools.partial(_try_engine, name, place), timeout_s=120)
             findings.append(Finding(engine=name, device=place, works=True, precisions=working))
@@ -52,15 +57,19 @@ def _try_engine(name: str, device: str) -> tuple[str, ...]:
     random = np.random.default_rng(0)
     # Whole steps, which every precision holds exactly.
     weights = random.integers(-16, 16, (_CLASSES, 3, 1, 1)).astype(np.float32) * _STEP
-    batch = random.integers(0, 32, (2, 3, _SIDE, _SIDE)).astype(np.float32) * _STEP
-    expected = np.einsum("nchw,kc->nkhw", batch, weights[..., 0, 0]).clip(0).mean(axis=(2, 3))
+    pixels = random.integers(0, 32, (2, _SIDE, _SIDE, 3), np.uint8)
+    way = Preprocessing(height=_SIDE, width=_SIDE, mean=(0, 0, 0), std=(1 / 255 / _STEP,) * 3)
+    expected = (_STEP * pixels @ weights[..., 0, 0].T).clip(0).mean(axis=(1, 2))
     with tempfile.TemporaryDirectory() as folder:
-        slot = Slot(Path(folder, "small.onnx"), _SIDE, _SIDE, max_images=len(batch), streams=1)
         for precision in precisions:
-            onnx.save(_small_model(weights, int8=precision == "int8"), slot.path)
-            plan = Plan.side_by_side(name, device, precision, cores=1, members=1)
-            found = engine.load(slot, plan)(batch)
-            check_parity(softmax(expected)[None], softmax(found)[None])
+            onnx.save(
+                _small_model(weights, int8=precision == "int8"), path := Path(folder, "small")
+            )
+            digest, labels = hash_file(path), tuple(map(str, range(_CLASSES)))
+            member = Member(name="small", sha256=digest, labels=labels, preprocessing=way)
+            bundle = Bundle(Manifest.of("small", [member]), {digest: path})
+            plan = engine.plans(precision, cores=1, members=1)[0]
+            check_parity(softmax(expected)[None], answers(bundle, plan, pixels))
     return precisions
 
 
@@ -68,7 +77,11 @@ def _small_model(weights: Floats, *, int8: bool) -> onnx.ModelProto:
     constants: dict[str, Any] = {"weights": weights}
     nodes = []
     if int8:
-        constants = {"steps": (weights / _STEP).astype(np.int8), "step": _STEP, "zero": np.uint8(0)}
+        constants = {
+            "steps": (weights / _STEP).astype(np.int8),
+            "step": np.float32(_STEP),
+            "zero": np.uint8(0),
+        }
         nodes = [
             helper.make_node("QuantizeLinear", ["image", "step", "zero"], ["levels"]),
             helper.make_node("DequantizeLinear", ["levels", "step", "zero"], ["rounded"]),

@@ -1,21 +1,24 @@
-"""What an engine is: something that loads an ONNX file and runs batches through it."""
+"""What an engine is: something that loads ONNX members and runs batches through them."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
-from typing import Protocol, Self
+from typing import Any, NamedTuple, Protocol, Self
 
-from polyvote.arrays import Floats
+from numpy.typing import NDArray
+
+from polyvote.arrays import Floats, Pixels
 from polyvote.hashes import hash_bytes
 from polyvote.machine import processor
+from polyvote.preprocessing import Preprocessing
 from polyvote.record import Record
 
-_PACKAGES = ("polyvote", "onnxruntime", "onnxruntime-gpu", "openvino")
+_PACKAGES = ("polyvote", "onnxruntime", "onnxruntime-gpu", "openvino", "tensorrt", "torch")
 
-Runner = Callable[[Floats], Floats]
-"""Normalised float32 [n, 3, height, width] to the model's first output. Safe across threads."""
+Inputs = Mapping[Preprocessing, NDArray[Any]]
+"""The same images, staged once for each way of reading them."""
 
 
 class Plan(Record):
@@ -25,7 +28,7 @@ class Plan(Record):
     device: str
     precision: str
     workers: int
-    """Members that run side by side."""
+    """Calls that run side by side."""
     threads: int
     """Cores that each of them is split across."""
 
@@ -55,16 +58,41 @@ class Plan(Record):
 
 
 @dataclass(frozen=True)
-class Slot:
-    """A model, and the shapes and concurrency that it will be called with."""
+class Seat:
+    """One member, as an engine needs to know it."""
 
+    name: str
     path: Path
-    height: int
-    width: int
-    max_images: int
-    streams: int
+    preprocessing: Preprocessing
+    classes: int
+    rank: int = 0
+    """Its turn in adaptive mode."""
     cache: Path | None = None
-    """A folder of this model's own, for what an engine has compiled."""
+    """A folder of this file's own, for what an engine has compiled."""
+
+
+class Output(NamedTuple):
+    values: Floats  # the model's first output
+    ms: float
+
+
+class Team(Protocol):
+    """A version's members, loaded. Safe to call from `Plan.workers` threads."""
+
+    batch_size: int
+    """Past this, a larger batch gains nothing."""
+    together: bool
+    """Whether one call should ask all the members, or each should have a call of its own."""
+
+    def stage(self, pixels: Pixels, preprocessing: Preprocessing) -> NDArray[Any]:
+        """What is done once to a batch, however many members read it."""
+
+    def pieces(self, images: int, calls_each: int) -> list[slice]:
+        """Cut a batch into the sizes that run best."""
+
+    def ask(self, members: Sequence[int], inputs: Inputs) -> list[Output]: ...
+
+    def close(self) -> None: ...
 
 
 class Engine(Protocol):
@@ -74,13 +102,18 @@ class Engine(Protocol):
     @property
     def device(self) -> str: ...
 
+    @property
+    def automatic(self) -> bool:
+        """False if `auto` should not spend a trial on it."""
+
     def precisions(self) -> tuple[str, ...]:
         """What it can run here. Raises `EngineError`, saying why, if that is nothing."""
 
-    def images_per_call(self, pixels: int) -> int:
-        """The batch size, for inputs of that many pixels, past which it gains nothing."""
+    def plans(self, precision: str, *, cores: int, members: int) -> list[Plan]:
+        """The layouts that are worth timing, the likeliest first."""
 
-    def load(self, slot: Slot, plan: Plan) -> Runner: ...
+    def assemble(self, seats: Sequence[Seat], plan: Plan) -> Team:
+        """Raises `LoadError`."""
 
 
 @functools.cache
@@ -88,8 +121,3 @@ def machine_key() -> str:
     """Changes with the processor and the engines' releases, which decide the kernels that run."""
     found = [[each.version for each in metadata.distributions(name=name)] for name in _PACKAGES]
     return hash_bytes(repr((processor(), found)).encode())[:16]
-
-
-def cpu_images_per_call(pixels: int) -> int:
-    """One 224 px image keeps a core busy. Smaller ones are grouped to share a pass over weights."""
-    return min(32, max(1, 224 * 224 // pixels))

@@ -11,14 +11,14 @@ import numpy as np
 
 from polyvote.arrays import Floats
 from polyvote.atomic import atomic_write
-from polyvote.engines.interface import Plan, Runner, Slot, cpu_images_per_call, machine_key
+from polyvote.engines.interface import Plan, machine_key
+from polyvote.engines.side_by_side import CpuEngine, Runner, Slot
 from polyvote.errors import EngineError
 from polyvote.hashes import hash_bytes, hash_file
 
 
-class OpenVinoCpu:
+class OpenVinoCpu(CpuEngine):
     name = "openvino"
-    device = "cpu"
 
     def __init__(self) -> None:
         self._first_use, self._used = threading.Lock(), False
@@ -26,9 +26,6 @@ class OpenVinoCpu:
     def precisions(self) -> tuple[str, ...]:
         native = _core().get_property("CPU", "OPTIMIZATION_CAPABILITIES")
         return tuple(each for each in ("fp32", "bf16", "int8") if each.upper() in native)
-
-    def images_per_call(self, pixels: int) -> int:
-        return cpu_images_per_call(pixels)
 
     def load(self, slot: Slot, plan: Plan) -> Runner:
         # This is also the precision of the layers that an int8 model leaves in floating point.

@@ -1,4 +1,4 @@
-"""Runs the members of a version over a batch, side by side."""
+"""Runs the members of a version over a batch, in whichever engine the plan names."""
 
 import math
 import statistics
@@ -11,18 +11,16 @@ from typing import NamedTuple
 import numpy as np
 
 from polyvote.arrays import Floats, Indices, Pixels, Probabilities, softmax
-from polyvote.engines import ENGINES, Plan, Runner, Slot
-from polyvote.errors import InferenceError, LoadError
+from polyvote.engines import ENGINES, Plan, Seat
+from polyvote.engines.gpu.padding import FREE_IMAGES
+from polyvote.errors import InferenceError
 from polyvote.machine import return_freed_memory
-from polyvote.manifest import Bundle, Member
+from polyvote.manifest import Bundle
 from polyvote.options import Mode
-from polyvote.stopwatch import Stopwatch
 
 Prepared = tuple[Pixels, ...]
 """One image, resized once for each of `MemberPool.preprocessings`."""
 
-# A batch ends with some workers idle. Several rounds of work make that tail negligible.
-_ROUNDS_PER_BATCH = 4
 # Calls that are quicker than this cost more to hand to a worker than to make.
 _HANDOVER_MS = 0.15
 
@@ -32,119 +30,89 @@ class Outputs(NamedTuple):
     member_ms: list[float]  # the time that each member spent in its engine
 
 
-class _Loaded(NamedTuple):
-    member: Member
-    run: Runner
-    input_index: int
-    columns: Indices  # for each label of the ensemble, the member's output of that name
-
-
 class MemberPool:
     def __init__(self, bundle: Bundle, plan: Plan, cache: Path | None = None) -> None:
         """An engine may keep compiled members in the folder `cache`."""
-        self.plan = plan
-        self._bundle, self._cache = bundle, cache
-        self._engine = ENGINES[plan.engine, plan.device]
-        members, self._stopping = bundle.manifest.members, bundle.manifest.stopping_rule
-        self.preprocessings = tuple(dict.fromkeys(member.preprocessing for member in members))
-        self._images_per_call = self._engine.images_per_call(
-            max(p.height * p.width for p in self.preprocessings)
-        )
-        self.batch_size = self._images_per_call * plan.workers * _ROUNDS_PER_BATCH
-        self._call_ms = math.inf  # lately
+        manifest = bundle.manifest
+        self._members, self._stopping = manifest.members, manifest.stopping_rule
+        self._classes = len(manifest.labels)
+        self.preprocessings = tuple(dict.fromkeys(m.preprocessing for m in self._members))
+        seats, self._columns = [], []
+        for index, member in enumerate(self._members):
+            digest, rank = bundle.runs_as(member, plan.precision), self._stopping.order.index(index)
+            path, own = bundle.files[digest], cache / digest if cache else None
+            seats.append(Seat(member.name, path, member.preprocessing, self._classes, rank, own))
+            position = {label: column for column, label in enumerate(member.labels)}
+            self._columns.append(np.array([position[label] for label in manifest.labels]))
+        self._team = ENGINES[plan.engine, plan.device].assemble(seats, plan)
+        self.batch_size = self._team.batch_size
         self._workers = ThreadPoolExecutor(plan.workers, "member")
-        self._members = list(self._workers.map(self._load, range(len(members))))
+        self._call_ms = math.inf  # lately
         return_freed_memory()
-
-    def _load(self, index: int) -> _Loaded:
-        manifest, workers = self._bundle.manifest, self.plan.workers
-        member = manifest.members[index]
-        size, digest = member.preprocessing, self._bundle.runs_as(member, self.plan.precision)
-        # In adaptive mode the first members do most of the work, so they get more of the workers.
-        streams = math.ceil(workers / (self._stopping.order.index(index) // 2 + 1))
-        cache = self._cache / digest if self._cache else None
-        slot = Slot(
-            self._bundle.files[digest],
-            size.height,
-            size.width,
-            self._images_per_call,
-            streams,
-            cache,
-        )
-        try:
-            run = self._engine.load(slot, self.plan)
-        except Exception as error:  # the engines' errors share no narrower base
-            raise LoadError(f"{self.plan} cannot load member {member.name}: {error}") from error
-        position = {label: index for index, label in enumerate(member.labels)}
-        columns = np.array([position[label] for label in manifest.labels])
-        return _Loaded(member, run, self.preprocessings.index(size), columns)
 
     def prepare(self, pixels: Pixels) -> Prepared:
         return tuple(preprocessing.resize(pixels) for preprocessing in self.preprocessings)
 
     def run(self, images: Sequence[Prepared], mode: Mode = "full") -> Outputs:
-        inputs = [
-            preprocessing.normalise(np.stack([image[index] for image in images]))
+        team, everyone = self._team, range(len(self._members))
+        staged = {
+            preprocessing: team.stage(np.stack([image[index] for image in images]), preprocessing)
             for index, preprocessing in enumerate(self.preprocessings)
-        ]
-        count = len(self._members)
-        found = np.zeros((count, len(images), len(self._bundle.manifest.labels)))
+        }
+        found = np.zeros((len(everyone), len(images), self._classes))
         timings: list[tuple[int, float]] = []
 
-        def ask(index: int, rows: slice | Indices) -> None:
-            loaded = self._members[index]
-            found[index, rows], spent_ms = _call(loaded, inputs[loaded.input_index][rows])
-            timings.append((index, spent_ms))
+        def ask(members: Sequence[int], rows: slice | Indices) -> None:
+            try:
+                outputs = team.ask(members, {key: batch[rows] for key, batch in staged.items()})
+                for index, (values, spent_ms) in zip(members, outputs, strict=True):
+                    found[index, rows] = self._probabilities(index, values)
+                    timings.append((index, spent_ms))
+            except Exception as error:  # the engines' errors share no narrower base
+                who = f"member {self._members[members[0]].name}" if len(members) == 1 else "members"
+                raise InferenceError(f"{who} failed to run: {error}") from error
 
         def ask_in_turn(piece: slice) -> None:
             undecided = np.arange(piece.start, piece.stop)
+            if team.together and len(undecided) <= FREE_IMAGES:  # quicker than one after another
+                ask(everyone, piece)
+                found[:, piece] = self._stopping.replay(found[:, piece])
+                return
             for voters, index in enumerate(self._stopping.order, 1):
-                ask(index, undecided)
+                ask([index], undecided)
                 totals = found[:, undecided].sum(axis=0)
                 if not len(undecided := undecided[~self._stopping.stops(totals, voters)]):
                     break
 
         if mode == "adaptive":
-            self._do([partial(ask_in_turn, piece) for piece in self._pieces(len(images), 1)])
+            self._do([partial(ask_in_turn, piece) for piece in team.pieces(len(images), 1)])
         else:
+            groups = [list(everyone)] if team.together else [[index] for index in everyone]
             # Neighbouring calls go to different members, so they do not wait for one's streams.
-            pieces = self._pieces(len(images), count)
-            self._do([partial(ask, index, piece) for piece in pieces for index in range(count)])
-        member_ms = [0.0] * count
+            pieces = team.pieces(len(images), len(groups))
+            self._do([partial(ask, group, piece) for piece in pieces for group in groups])
+        member_ms = [0.0] * len(everyone)
         for index, spent_ms in timings:
             member_ms[index] += spent_ms
         self._call_ms = statistics.median(spent_ms for _, spent_ms in timings)
         return Outputs(found, member_ms)
 
     def _do(self, jobs: Sequence[Callable[[], None]]) -> None:
-        if self._call_ms < _HANDOVER_MS:
+        if self._call_ms < _HANDOVER_MS and not self._team.together:
             for job in jobs:
                 job()
             return
         for call in wait([self._workers.submit(job) for job in jobs]).done:
             call.result()
 
-    def _pieces(self, images: int, calls_each: int) -> list[slice]:
-        """Cut a batch so that no call is too large and every worker gets as many calls."""
-        balanced = self.plan.workers // math.gcd(self.plan.workers, calls_each)
-        count = min(images, balanced * math.ceil(images / self._images_per_call / balanced))
-        return [slice(images * n // count, images * (n + 1) // count) for n in range(count)]
+    def _probabilities(self, index: int, values: Floats) -> Probabilities:
+        ordered = values.reshape(len(values), self._classes)[:, self._columns[index]].astype(float)
+        if self._members[index].output == "logits":
+            return softmax(ordered)
+        with np.errstate(invalid="ignore"):
+            return np.asarray(ordered / ordered.sum(axis=1, keepdims=True))
 
     def close(self) -> None:
         self._workers.shutdown()
-        self._members.clear()
+        self._team.close()
         return_freed_memory()
-
-
-def _call(loaded: _Loaded, batch: Floats) -> tuple[Probabilities, float]:
-    stopwatch = Stopwatch()
-    try:
-        raw = loaded.run(batch).reshape(len(batch), len(loaded.columns))
-    except Exception as error:
-        raise InferenceError(f"member {loaded.member.name} failed to run: {error}") from error
-    spent_ms = stopwatch.ms
-    ordered = raw[:, loaded.columns].astype(np.float64)
-    if loaded.member.output == "logits":
-        return softmax(ordered), spent_ms
-    with np.errstate(invalid="ignore"):
-        return ordered / ordered.sum(axis=1, keepdims=True), spent_ms

@@ -5,17 +5,21 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Iterable
+from pathlib import Path
 
 import numpy as np
 
+from polyvote.answers import Judge
 from polyvote.arrays import Pixels, Probabilities
 from polyvote.engines import ENGINES, Plan
+from polyvote.engines.gpu.padding import BATCH_SIZES
 from polyvote.engines.interface import machine_key
 from polyvote.engines.pool import MemberPool
-from polyvote.errors import EngineError
+from polyvote.errors import DamagedFileError, EngineError, InferenceError, LoadError
 from polyvote.manifest import Bundle, Manifest
 from polyvote.options import EngineOptions
 from polyvote.probes import load_probes
+from polyvote.question import Question
 from polyvote.record import Record
 from polyvote.stopwatch import Stopwatch
 from polyvote.variants import Drift, Variant, load_check, views
@@ -28,6 +32,7 @@ NEAR_TIE = 0.02
 # Timings are noisy, so a plan must be this much faster than the reference to displace it.
 _CLEAR_GAIN = 1.05
 _TIMED_ROUNDS = 4
+_TIMED_IMAGES = {"cpu": 2, "cuda": 32}
 
 
 class Choice(Record):
@@ -36,15 +41,18 @@ class Choice(Record):
     rates: dict[str, float] | None = None
     """Member runs a second, for each plan that was timed."""
     settled: bool = True
-    """False where a plan failed to run, which may not happen next time."""
+    """False where the CPU won and a plan failed to run, which may not happen next time."""
 
 
-def run_trial(bundle: Bundle, options: EngineOptions, cores: int) -> Choice:
+def run_trial(
+    bundle: Bundle, options: EngineOptions, cores: int, cache: Path | None = None
+) -> Choice:
     """Time each plan that the options allow, and take the fastest that passes the gate."""
     members = len(bundle.manifest.members)
     plans, notes = _candidates(bundle, options, cores)
     probes = load_probes(bundle.probes)
-    rates = _time_plans(bundle, plans, probes, notes)
+    rates = _time_plans(bundle, plans, probes, notes, cache)
+    all_ran = len(rates) == len(plans)
     reference = Plan.reference(cores=cores, members=members)
     expected = functools.cache(lambda: answers(bundle, reference, probes))
 
@@ -56,8 +64,12 @@ def run_trial(bundle: Bundle, options: EngineOptions, cores: int) -> Choice:
             if plan.precision in bundle.variants:
                 _check_variant(bundle, plan, bundle.variants[plan.precision])
             elif not plan.is_reference:
-                check_parity(expected(), answers(bundle, plan, probes))
+                # On a GPU each batch size has kernels and a graph of its own.
+                rows = np.arange(sum(BATCH_SIZES) if plan.device == "cuda" else len(probes))
+                rows %= len(probes)
+                check_parity(expected()[:, rows], answers(bundle, plan, probes[rows], cache))
         except EngineError as error:
+            all_ran &= not isinstance(error, LoadError | InferenceError)
             notes.append(f"{plan} was rejected: {error}")
             continue
         reason = f"of {len(rates)} plan(s) timed, none that matches float32 is clearly faster"
@@ -65,7 +77,7 @@ def run_trial(bundle: Bundle, options: EngineOptions, cores: int) -> Choice:
             plan=plan,
             reason="; ".join([reason, *notes]),
             rates={str(other): round(rate, 1) for other, rate in rates.items()},
-            settled=len(rates) == len(plans),
+            settled=all_ran or plan.device == "cuda",
         )
     raise EngineError(
         f"nothing can run with device {options.device}, engine {options.engine} and "
@@ -80,6 +92,8 @@ def _candidates(bundle: Bundle, options: EngineOptions, cores: int) -> tuple[lis
     for (name, device), engine in ENGINES.items():
         if options.engine not in ("auto", name) or options.device not in ("auto", device):
             continue
+        if options.engine == "auto" and not engine.automatic:
+            continue
         try:
             offered = engine.precisions()
         except EngineError as error:
@@ -91,11 +105,7 @@ def _candidates(bundle: Bundle, options: EngineOptions, cores: int) -> tuple[lis
             if precision == "int8" and (lack := _why_no_int8(bundle)):
                 notes.append(lack)
                 continue
-            layout = functools.partial(Plan.side_by_side, name, device, precision)
-            if device == "cpu":
-                plans += [layout(cores=cores, members=members), layout(cores=cores, members=1)]
-            else:
-                plans.append(layout(cores=1, members=members))
+            plans += engine.plans(precision, cores=cores, members=members)
     return list(dict.fromkeys(plans)), notes
 
 
@@ -108,24 +118,37 @@ def _why_no_int8(bundle: Bundle) -> str | None:
 def _check_variant(bundle: Bundle, plan: Plan, variant: Variant) -> None:
     """Integer kernels differ between processors, so each kind must pass the gate itself."""
     if variant.checked_on != machine_key():
+        try:
+            bundle.verify_variant(plan.precision)
+        except DamagedFileError as error:
+            raise LoadError(str(error)) from error
         images, expected = load_check(bundle.files[str(variant.probes)])
-        found = answers(bundle, plan, views(images, len(expected)))
-        if not (drift := Drift.between(expected, found.mean(axis=0))).passes:
+        found = answers(bundle, plan, views(images, expected.shape[1]))
+        if not (drift := measure_drift(bundle.manifest, expected, found)).passes:
             raise EngineError(str(drift))
 
 
+def measure_drift(manifest: Manifest, expected: Probabilities, found: Probabilities) -> Drift:
+    """Of the version's default answers, given two sets of [members, views, classes]."""
+    judge = Judge(manifest, Question())
+    return Drift.between(judge.replay(expected), judge.replay(found))
+
+
 def _time_plans(
-    bundle: Bundle, plans: list[Plan], probes: Pixels, notes: list[str]
+    bundle: Bundle, plans: list[Plan], probes: Pixels, notes: list[str], cache: Path | None
 ) -> dict[Plan, float]:
     """Member runs a second, of each plan that runs, on just enough members to occupy it."""
-    workers = max((plan.workers for plan in plans), default=1)
-    sample = Manifest.of(bundle.manifest.name, bundle.manifest.members[:workers])
     rates = {}
+    # Those that run in int8 first, or its timing would be floating point's.
+    members = sorted(bundle.manifest.members, key=lambda m: bundle.runs_as(m, "int8") == m.sha256)
     for plan in plans:
+        workers = max(other.workers for other in plans if other.device == plan.device)
+        sample = Manifest.of(bundle.manifest.name, members[:workers])
         try:
-            pool = MemberPool(dataclasses.replace(bundle, manifest=sample), plan)
+            slow_to_build = cache if plan.device == "cuda" else None
+            pool = MemberPool(dataclasses.replace(bundle, manifest=sample), plan, slow_to_build)
             with contextlib.closing(pool):
-                batch = [pool.prepare(probe) for probe in probes[:2]]
+                batch = [pool.prepare(probes[0])] * _TIMED_IMAGES[plan.device]
                 best_ms = min(_time_ms(pool, batch) for _ in range(_TIMED_ROUNDS))
             rates[plan] = 1000 * len(batch) * len(sample.members) / best_ms
         except EngineError as error:
@@ -139,9 +162,11 @@ def _time_ms(pool: MemberPool, batch: list[tuple[Pixels, ...]]) -> float:
     return stopwatch.ms
 
 
-def answers(bundle: Bundle, plan: Plan, probes: Iterable[Pixels]) -> Probabilities:
+def answers(
+    bundle: Bundle, plan: Plan, probes: Iterable[Pixels], cache: Path | None = None
+) -> Probabilities:
     """Every member's, of shape [members, probes, classes]."""
-    with contextlib.closing(MemberPool(bundle, plan)) as pool:
+    with contextlib.closing(MemberPool(bundle, plan, cache)) as pool:
         prepared, found = map(pool.prepare, probes), []
         while batch := list(itertools.islice(prepared, pool.batch_size)):
             found.append(pool.run(batch).probabilities)

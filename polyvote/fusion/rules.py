@@ -75,10 +75,13 @@ class Fusion(Record):
         if self.ridge is not None and not self.ridge.suits(members, classes):
             raise ValueError("the ridge coefficients do not suit the members and labels")
 
-    def _problem_with(self, rule: str) -> str | None:
+    @property
+    def usable_rules(self) -> list[str]:
         learned = {"weighted": self.weights, "ridge": self.ridge}
-        usable = [name for name in RULES if learned.get(name, True) is not None]
-        if rule in usable:
+        return [name for name in RULES if learned.get(name, True) is not None]
+
+    def _problem_with(self, rule: str) -> str | None:
+        if rule in (usable := self.usable_rules):
             return None
         if rule in RULES:
             return (

@@ -28,7 +28,7 @@ def test_import_predict_export_and_import_again(cli, tmp_path):
     assert "which is live" in cli("import", "c", *models, "--labels", "red,green,blue").out
     cli("export", "c", "-o", tmp_path / "out")
     exported = sorted(p.name for p in (tmp_path / "out").rglob("*") if p.is_file())
-    assert exported == ["manifest.json", "model-2.onnx", "model.onnx"]
+    assert exported == ["README.md", "manifest.json", "model-2.onnx", "model.onnx"]
     assert "polyvote ensembles promote c@2" in cli("import", "c", tmp_path / "out").out
 
     reply = cli("predict", "c@2", write(tmp_path / "a.png", picture(RED)), "--json").json()

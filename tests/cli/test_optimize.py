@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from polyvote import Ensemble
+from polyvote.engines.choice import choose_plan
 from polyvote.errors import EngineError
 from polyvote.hashes import hash_file
 from polyvote.names import Reference
@@ -89,6 +90,36 @@ def test_a_variant_that_fails_is_recorded_and_never_served(cli, registry, data, 
     assert "failed its gate" in cli("predict", "c", data, "--precision", "int8", fails=True).err
 
 
+def test_a_failure_keeps_the_variant_that_passed_and_damage_falls_back(
+    cli, register, registry, data, home, monkeypatch
+):
+    register(3, 4)
+    cli("optimize", "c", "--data", data, "--promote")
+    passed = registry.resolve(Reference("c")).bundle.variants
+    monkeypatch.setattr("polyvote.variants.MAX_MEAN_CHANGE", 0)
+    assert "failed its gate" in cli("optimize", "c", "--data", data).out
+    assert registry.resolve(Reference("c")).bundle.variants == passed
+
+    bundle, options = registry.resolve(Reference("c")).bundle, EngineOptions()
+    fastest = choose_plan(bundle, EngineOptions(precision="int8"), home)
+    shutil.rmtree(home / "cache" / "plans")
+    choose_plan(bundle, options, home)
+    next(home.glob("cache/plans/*")).write_text(fastest.model_dump_json())
+    shutil.rmtree(home / "probes")
+    with Ensemble(bundle, options, home) as ensemble:
+        assert ensemble.runtime.precision != "int8"
+        assert "of the int8 variant is missing" in ensemble.choice.reason
+
+
+def test_a_group_that_has_a_test_image_is_left_out_whole(cli, register, data, tmp_path):
+    register(3)
+    paths = sorted(data.glob("*/*"))
+    rows = [f"{p},{p.parent.name},{n % 10},{'' if n else 'test'}" for n, p in enumerate(paths)]
+    (table := tmp_path / "t.csv").write_text("\n".join(["path,label,group,split", *rows]))
+    result = cli("optimize", "c", "--data", table, "--no-int8", "--json").json()
+    assert (result["left_out"], sum(result["images"].values())) == (11, 108)
+
+
 def test_too_few_images_are_no_pass(cli, register, tmp_path):
     register(3)
     printed = cli("optimize", "c", "--data", write_colours(tmp_path / "few", 8), "--json")
@@ -96,10 +127,12 @@ def test_too_few_images_are_no_pass(cli, register, tmp_path):
     assert "needs 50 check images, and there are 12" in printed.err
 
 
-def test_test_images_are_never_fitted_to(cli, register, data, tmp_path):
+def test_test_and_training_images_are_never_fitted_to(cli, register, data, tmp_path):
     register(3)
     shutil.copytree(data, tmp_path / "split" / "test")
-    write_colours(tmp_path / "split" / "train", 4, seed=1)
+    write_colours(tmp_path / "split" / "train", 9, seed=1)  # an imported member may know these
+    write_colours(tmp_path / "split" / "val", 4, seed=2)
+    shutil.copy(data / "red" / "0-0.png", tmp_path / "split" / "val" / "red" / "copy.png")
     result = cli("optimize", "c", "--data", tmp_path / "split", "--json").json()
     assert result["images"] == {"tuning": 6, "check": 6}
 

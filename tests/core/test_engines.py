@@ -13,6 +13,9 @@ import pytest
 from polyvote import Ensemble, machine
 from polyvote.engines import ENGINES, Plan, Slot
 from polyvote.engines.choice import choose_plan
+from polyvote.engines.gpu.cards import gpu_names
+from polyvote.engines.pool import MemberPool
+from polyvote.engines.side_by_side import CpuEngine
 from polyvote.engines.trial import check_parity, run_trial
 from polyvote.errors import EngineError
 from polyvote.isolation import CrashError, run_isolated
@@ -20,23 +23,21 @@ from polyvote.options import EngineOptions
 from tests.support.models import SIDE, colour_bundle, colour_model, slow_bundle
 
 needs_no_gpu = pytest.mark.skipif(
-    "CUDAExecutionProvider" in onnxruntime.get_available_providers(), reason="CUDA may work here"
+    bool(gpu_names()) or "CUDAExecutionProvider" in onnxruntime.get_available_providers(),
+    reason="CUDA may work here",
 )
 
 
-class Shortcut:
+class Shortcut(CpuEngine):
     """An engine that is far faster than the real ones, because it skips the convolutions."""
 
-    name, device = "shortcut", "cpu"
+    name = "shortcut"
 
     def __init__(self, error):
         self.error = error
 
     def precisions(self):
         return ("fp32",)
-
-    def images_per_call(self, pixels):
-        return 1
 
     def load(self, slot, plan):
         return lambda batch: batch.mean(axis=(2, 3)) + np.float32([self.error, 0, 0])
@@ -82,10 +83,9 @@ def test_cuda_fails_loudly_and_auto_says_why_it_took_the_cpu(tmp_path, home):
 @needs_no_gpu
 @pytest.mark.filterwarnings("ignore:Specified provider")
 def test_onnx_runtimes_silent_fallback_to_the_cpu_is_caught(tmp_path):
-    slot = Slot(colour_model(tmp_path / "a.onnx"), SIDE, SIDE, max_images=1, streams=1)
-    plan = Plan.side_by_side("onnxruntime", "cuda", "fp32", cores=1, members=1)
+    [plan] = ENGINES["onnxruntime", "cuda"].plans("fp32", cores=1, members=1)
     with pytest.raises(EngineError, match="CUDA did not start"):
-        ENGINES["onnxruntime", "cuda"].load(slot, plan)
+        MemberPool(colour_bundle(tmp_path), plan)
 
 
 @pytest.mark.parametrize(
@@ -135,7 +135,7 @@ def test_a_remembered_plan_that_no_longer_works_is_chosen_afresh(tmp_path, home)
     bundle = colour_bundle(tmp_path)
     choice = choose_plan(bundle, EngineOptions(), home)
     [memory] = (home / "cache" / "plans").iterdir()
-    gone = Plan.side_by_side("onnxruntime", "cuda", "fp32", cores=1, members=2)
+    [gone] = ENGINES["onnxruntime", "cuda"].plans("fp32", cores=1, members=2)
     memory.write_text(choice.model_copy(update={"plan": gone}).model_dump_json())
     with Ensemble(bundle, EngineOptions(), home) as ensemble:
         assert ensemble.runtime.device == "cpu"

@@ -69,7 +69,7 @@ def test_public_opens_reads_but_not_changes(home):
 
 
 def test_the_docs_page_loads_nothing_from_outside(server):
-    page = server.http.get("/", follow_redirects=True).text
+    page = server.http.get("/docs").text
     assets = re.findall(r'(?:src|href)="([^"]+)"', page)
     assert len(assets) == 3
     assert all(asset.startswith("/docs/") for asset in assets)

@@ -17,7 +17,8 @@ def test_the_reply_has_the_documented_form(server):
     reply = server.predict(picture(RED)).json()
     timing, [answer] = reply.pop("timing_ms"), reply.pop("predictions")
     runtime = {"engine": "onnxruntime", "device": "cpu", "precision": "fp32"}
-    assert reply.pop("mode") == "full"
+    assert (reply.pop("mode"), reply.pop("calibration")["calibrated"]) == ("full", False)
+    assert list(answer.pop("uncertainty")) == ["entropy", "disagreement"]
     assert reply == {"ensemble": "colours", "version": 1, "fusion": "mean", "runtime": runtime}
     assert answer == {
         "filename": "0.png",
@@ -33,6 +34,9 @@ def test_the_reply_has_the_documented_form(server):
             }
             for g in (1.0, 2.0)
         ],
+        "stopped_early": False,
+        "prediction_set": None,
+        "needs_review": False,
     }
     assert list(timing.pop("members")) == ["g1.0", "g2.0"]
     assert list(timing) == ["decode", "queue", "inference", "fusion", "total"]

@@ -115,9 +115,7 @@ def write_colours(folder, per_class, seed=0):
     for label, colour in zip(LABELS, MEAN * 255 + 70 * (np.eye(3) - 1 / 3), strict=True):
         (folder / label).mkdir(parents=True, exist_ok=True)
         for number in range(per_class):
-            levels = (
-                colour + random.uniform(-45, 45, 3) + random.normal(0, 12, (16, 16, 3))
-            )
+            levels = colour + random.uniform(-45, 45, 3) + random.normal(0, 12, (16, 16, 3))
             picture = Image.fromarray(levels.clip(0, 255).astype(np.uint8))
             picture.save(folder / label / f"{seed}-{number}.png")
     return folder

@@ -1,5 +1,6 @@
 import csv
 import io
+import re
 
 import numpy as np
 import pytest
@@ -26,12 +27,12 @@ def held_out_of(fold):
 def test_recipes_share_networks_and_a_second_run_trains_nothing(cli, data, home):
     first = cli("compare", data, "--recipe", "re", "--recipe", "pep-all", *QUICK, "--json")
     assert first.err.count("4 networks to make") == 2
-    re, pep = first.json()["results"]
-    assert (re["networks"], pep["networks"], re["images"], re["folds"]) == (2, 4, 60, 2)
-    assert list(re["rules"]) == ["mean", "weighted", "majority", "ridge", "irv", "stv"]
-    assert re["accuracy_by_members"][1] == re["rules"]["mean"]["accuracy"]
+    plain, pep = first.json()["results"]
+    assert (plain["networks"], pep["networks"], plain["images"], plain["folds"]) == (2, 4, 60, 2)
+    assert list(plain["rules"]) == ["mean", "weighted", "majority", "ridge", "irv", "stv"]
+    assert plain["accuracy_by_members"][1] == plain["rules"]["mean"]["accuracy"]
     [difference] = first.json()["bootstrap"]
-    gain = pep["rules"]["mean"]["accuracy"] - re["rules"]["mean"]["accuracy"]
+    gain = pep["rules"]["mean"]["accuracy"] - plain["rules"]["mean"]["accuracy"]
     assert difference["difference"] == pytest.approx(gain)
     assert not list(home.rglob("*.safetensors"))
 
@@ -47,8 +48,24 @@ def test_recipes_share_networks_and_a_second_run_trains_nothing(cli, data, home)
 def test_several_data_sets_and_one_fold_as_a_table(cli, data, tmp_path):
     other = write_tinted(tmp_path / "other", seed=1)
     printed = cli(
-        "compare", data, other, "--recipe", "re", "--recipe", "default", *QUICK, "--fold", 1
+        "compare",
+        data,
+        other,
+        "--recipe",
+        "re",
+        "--recipe",
+        "default",
+        *QUICK,
+        "--fold",
+        1,
+        "--report",
+        tmp_path / "r.html",
     )
+    assert re.findall("<h2>(.*)</h2>", (tmp_path / "r.html").read_text())[:3] == [
+        "Differences between recipes",
+        "re on data",
+        "default on data",
+    ]
     assert "fold 2" not in printed.err
     assert printed.out.splitlines()[-1].split()[:3] == ["(all)", "default", "re"]
 

@@ -7,6 +7,7 @@ from torch import nn
 
 from polyvote.fitting import Answered
 from polyvote.onnx_check import Embedded
+from polyvote.onnx_graph import Graph
 from polyvote.preprocessing import Preprocessing
 from polyvote.pruning import members_to_keep, rank_sizes
 from tests.support.models import SIDE, residual_model
@@ -15,7 +16,6 @@ from training.activations import ACTIVATIONS, replace_activations
 from training.export import export_onnx
 from training.quantising.balancing import balance
 from training.quantising.building import METHODS
-from training.quantising.graph import Graph
 from training.quantising.narrowing import find_activations, narrow
 from training.quantising.observing import observe
 from training.quantising.rounding import candidates, round_to_int8

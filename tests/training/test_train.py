@@ -42,7 +42,12 @@ def test_a_folder_of_images_becomes_a_served_ensemble(train, cli, data, home, tm
 def test_an_export_runs_anywhere_and_carries_no_images(train, cli, data, tmp_path):
     trained, out = train(data).json(), tmp_path / "out"
     cli("export", "tints", "-o", out)
-    assert {path.suffix for path in out.rglob("*") if path.is_file()} == {".json", ".onnx", ".txt"}
+    assert {path.suffix for path in out.rglob("*") if path.is_file()} == {
+        ".json",
+        ".md",
+        ".onnx",
+        ".txt",
+    }
     assert str(tmp_path) not in (out / "manifest.json").read_text()
     session = onnxruntime.InferenceSession(out / "members" / "m1.onnx")
     assert session.run(None, {"image": np.zeros((5, 3, 32, 32), np.float32)})[0].shape == (5, 3)

@@ -2,15 +2,19 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 from scipy import stats
 
 from polyvote.arrays import Indices, Probabilities
-from polyvote.fusion import RULES, fit_fusion
+from polyvote.calibration import fit_calibration
+from polyvote.evidence import Evidence
+from polyvote.fusion import RULES, Fused, fit_fusion
+from polyvote.images import Reading
 from polyvote.metrics import euc, wilson_interval
 from polyvote.record import Record
 
@@ -30,6 +34,18 @@ class Trial:
     networks_by_members: list[int]
     """How many networks the first member comes to, the first two, and so on."""
     seconds: float
+    about: "About | None" = None
+
+
+@dataclass(frozen=True)
+class About:
+    """What a written report needs to know of a trial besides."""
+
+    labels: Sequence[str]
+    networks: Sequence[str]
+    seconds_each: Sequence[float]
+    paths: Sequence[Path]
+    reading: Reading
 
 
 class Score(Record):
@@ -70,11 +86,51 @@ class Comparison(Record):
     wilcoxon: list[Difference]
 
 
-def summarise(trials: Sequence[Trial]) -> Comparison:
+def _by_recipe(trials: Sequence[Trial]) -> dict[tuple[str, str], list[Trial]]:
     folds: dict[tuple[str, str], list[Trial]] = defaultdict(list)
     for trial in trials:
         folds[trial.data, trial.recipe].append(trial)
-    results, right = [], {}
+    return folds
+
+
+def gather_evidence(trials: Sequence[Trial]) -> Iterator[Evidence]:
+    """For each data set and recipe, with its folds pooled."""
+    for (data, recipe), folds in _by_recipe(trials).items():
+        abouts = [fold.about for fold in folds if fold.about]
+        fusions = [(fit_fusion(*fold.tuning), fold.test[0]) for fold in folds]
+        rules = {
+            rule: _joined(fusion.fuse(test, rule) for fusion, test in fusions) for rule in RULES
+        }
+        yield Evidence(
+            title=f"{recipe} on {Path(data).name}",
+            labels=abouts[0].labels,
+            member_names=abouts[0].networks,
+            members=np.concatenate([fold.test[0] for fold in folds], axis=1),
+            targets=np.concatenate([fold.test[1] for fold in folds]),
+            paths=[path for about in abouts for path in about.paths],
+            reading=abouts[0].reading,
+            rule=folds[0].rule,
+            fused=_joined(map(_calibrated, folds)),
+            rules=rules,
+            costs=np.mean([about.seconds_each for about in abouts], axis=0),
+            cost_unit="s of training a fold",
+        )
+
+
+def _joined(parts: Iterable[Fused]) -> Fused:
+    probabilities, winners = zip(*parts, strict=True)
+    return Fused(np.concatenate(probabilities), np.concatenate(winners))
+
+
+def _calibrated(fold: Trial) -> Fused:
+    """As a version trained on that fold would answer."""
+    fusion = fit_fusion(*fold.tuning, fold.rule)
+    tuning, test = (fusion.fuse(fold.tuning[0])[0], fold.tuning[1]), fusion.fuse(fold.test[0])
+    return Fused(fit_calibration(fold.rule, "full", tuning, tuning).apply(test[0]), test.winners)
+
+
+def summarise(trials: Sequence[Trial]) -> Comparison:
+    folds, results, right = _by_recipe(trials), [], {}
     for key, own in folds.items():
         result, right[key] = _score(own)
         results.append(result)

@@ -9,7 +9,7 @@ from polyvote.hashes import hash_bytes, hash_file
 from polyvote.options import Device
 from registry import storage_errors
 from training.comparison.folds import make_folds
-from training.comparison.report import Comparison, Trial, summarise
+from training.comparison.report import About, Trial
 from training.costs import Costs
 from training.datasets import Listing, list_samples
 from training.datasets.wording import count
@@ -33,7 +33,7 @@ class Contest:
     device: Device
 
 
-def compare(contest: Contest, intake: Intake, progress: Progress) -> Comparison:
+def compare(contest: Contest, intake: Intake, progress: Progress) -> list[Trial]:
     names = [recipe.name for recipe in contest.recipes]
     if len(set(names)) < len(names) or len(set(contest.data)) < len(contest.data):
         raise InvalidInputError("name each recipe and each data set once")
@@ -63,7 +63,7 @@ def compare(contest: Contest, intake: Intake, progress: Progress) -> Comparison:
             for recipe in contest.recipes:
                 made = {planned: finished[trainer.key(planned)] for planned in plans[recipe.name]}
                 trials.append(_trial(data, recipe, made, material))
-    return summarise(trials)
+    return trials
 
 
 def _folds(data: Path, contest: Contest) -> dict[str, Listing]:
@@ -95,4 +95,11 @@ def _trial(data: str, recipe: Recipe, made: dict[Planned, Finished], material: M
         parts["test"],
         list(last_of_family.values()),
         seconds,
+        About(
+            labels=material.dataset.labels,
+            networks=[planned.name for planned in voters],
+            seconds_each=[made[planned].facts.seconds for planned in voters],
+            paths=[material.dataset.samples[index].path for index in material.parts["test"]],
+            reading=material.dataset.preprocessing.reading,
+        ),
     )

@@ -57,10 +57,12 @@ def head_parameters(network: Any) -> list[nn.Parameter]:
 
 def _freeze(network: Any, stride: int) -> None:
     """Fix the early stages: those that shrink the image at most `stride` times."""
-    stages = [each for each in getattr(network, "feature_info", []) if each["reduction"] <= stride]
+    listed = list(getattr(network, "feature_info", []))
+    late = {each["module"] for each in listed if each["reduction"] > stride}
+    stages = [each["module"] for each in listed if each["module"] not in late]
     names = [name for name, _ in network.named_modules()]
-    if stages and stages[-1]["module"] in names and len(stages) < len(network.feature_info):
-        last = [*network.get_submodule(stages[-1]["module"]).modules()][-1]
+    if late and stages and stages[-1] in names:
+        last = [*network.get_submodule(stages[-1]).modules()][-1]
         for module in network.modules():
             for parameter in module.parameters(recurse=False):
                 parameter.requires_grad = False

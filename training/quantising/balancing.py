@@ -8,7 +8,7 @@ from collections import defaultdict
 
 import numpy as np
 
-from training.quantising.graph import Graph
+from polyvote.onnx_graph import Graph
 from training.quantising.observing import Seen
 
 _LETS_FACTORS_THROUGH = {"Relu", "LeakyRelu", "PRelu", "MaxPool", "Add", "Identity"}
@@ -24,7 +24,9 @@ def balance(graph: Graph, seen: dict[str, Seen]) -> None:
     for stream in _streams(graph):
         sources = [writers.get(name) for name in stream]
         makers = [node for node in sources if node and graph.is_dense_convolution(node)]
-        users = [n for name in stream for n in readers[name] if stream.isdisjoint(n.output)]
+        users = [
+            n for name in stream for n in readers[name] if n.op_type not in _LETS_FACTORS_THROUGH
+        ]
         through = [n for n in sources if n and n.op_type in _LETS_FACTORS_THROUGH]
         closed = len(makers) + len(through) == len(stream) and stream.isdisjoint(graph.outputs)
         watched = sorted(stream & seen.keys())

@@ -12,15 +12,15 @@ import onnx
 from polyvote.arrays import Pixels, Probabilities
 from polyvote.engines import INT8, Plan
 from polyvote.engines.interface import machine_key
-from polyvote.engines.trial import answers
+from polyvote.engines.trial import answers, measure_drift
 from polyvote.errors import EngineError
 from polyvote.hashes import hash_bytes, hash_file
 from polyvote.machine import usable_cores
 from polyvote.manifest import Bundle, Manifest, Member
-from polyvote.variants import MAX_MEAN_CHANGE, MIN_IMAGES, VIEWS, Drift, Variant, save_check, views
+from polyvote.onnx_graph import Graph
+from polyvote.variants import MAX_MEAN_CHANGE, MIN_IMAGES, VIEWS, Variant, save_check, views
 from training.progress import Progress
 from training.quantising.balancing import balance
-from training.quantising.graph import Graph
 from training.quantising.narrowing import find_activations, narrow
 from training.quantising.observing import Seen, observe
 from training.quantising.rounding import Method, candidates, round_to_int8
@@ -74,10 +74,10 @@ def _build(
     progress.note("Checking int8 against float32 on the check split.")
     check = check[:MOST_IMAGES]
     expected, found = (
-        builder.ask(bundle.manifest, precision, check, VIEWS).mean(axis=0)
-        for precision in ("fp32", "int8")
+        builder.ask(bundle.manifest, precision, check, VIEWS) for precision in ("fp32", "int8")
     )
-    variant = Variant(precision="int8", method=builder.method, drift=Drift.between(expected, found))
+    drift = measure_drift(bundle.manifest, expected, found)
+    variant = Variant(precision="int8", method=builder.method, drift=drift)
     if not variant.drift.passes:
         return dataclasses.replace(bundle, variants={"int8": variant})
     save_check(check, expected, probes := folder / "check")
@@ -114,7 +114,7 @@ class _Builder:
             for precision in ("fp32", "int8")
         )
         while time.monotonic() < deadline:
-            drift = Drift.between(expected.mean(axis=0), found.mean(axis=0))
+            drift = measure_drift(self._manifest, expected, found)
             progress.note(f"On the tuning split, int8 strays by {drift.mean_change:.4f}.")
             # With over half of the members in floating point, little speed would be left to gain.
             last = len(METHODS) - (2 * (len(self.replaced) - 1) < len(self._steps))
@@ -122,10 +122,12 @@ class _Builder:
             if not movable or (drift.passes and drift.mean_change <= _AIM * MAX_MEAN_CHANGE):
                 break
             strays = np.nan_to_num(abs(found - expected), nan=1).max(axis=2).mean(axis=1)
-            worst = members[index := max(movable, key=lambda n: strays[n])]
+            worst = members[max(movable, key=lambda n: strays[n])]
             self._make(worst, self._steps[worst.sha256] + 1)
-            alone = self._manifest.model_copy(update={"members": (worst,), "stopping": None})
-            found[index] = self.ask(alone, "int8", self._tuning, _TUNING_VIEWS)[0]
+            changed = [n for n, member in enumerate(members) if member.sha256 == worst.sha256]
+            only = {"members": tuple(members[n] for n in changed), "stopping": None}
+            alone = self._manifest.model_copy(update=only)
+            found[changed] = self.ask(alone, "int8", self._tuning, _TUNING_VIEWS)
 
     def ask(self, manifest: Manifest, precision: str, images: Pixels, each: int) -> Probabilities:
         """The members' answers on `each` views of every image."""

@@ -13,7 +13,7 @@ from onnx import NodeProto, helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
 
 from polyvote.arrays import Floats
-from training.quantising.graph import Graph
+from polyvote.onnx_graph import Graph
 from training.quantising.observing import Seen
 
 _ELEMENTWISE = {"Add", "Sub", "Mul", "Neg", "Relu", "PRelu", "Clip"}

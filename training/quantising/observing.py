@@ -10,7 +10,7 @@ import onnxruntime
 from polyvote.arrays import Floats
 from polyvote.errors import EngineError
 from polyvote.machine import usable_cores
-from training.quantising.graph import Graph
+from polyvote.onnx_graph import Graph
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ import numpy as np
 import onnx
 from onnx import NodeProto, helper
 
-from training.quantising.graph import Graph
+from polyvote.onnx_graph import Graph
 from training.quantising.observing import Seen
 
 

@@ -1,7 +1,7 @@
 """Liveness, readiness and metrics."""
 
 from fastapi import APIRouter, Response
-from fastapi.responses import PlainTextResponse, RedirectResponse
+from fastapi.responses import PlainTextResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from pydantic import BaseModel
 
@@ -15,11 +15,6 @@ router = APIRouter(tags=["status"])
 class Status(BaseModel):
     status: str
     hint: str | None = None
-
-
-@router.get("/", include_in_schema=False)
-async def home() -> RedirectResponse:
-    return RedirectResponse("docs")
 
 
 @router.get("/health", response_model_exclude_none=True)

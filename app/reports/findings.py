@@ -1,0 +1,117 @@
+"""The figures of a report, worked out from an ensemble's answers."""
+
+import contextlib
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from polyvote.calibration import entropy
+from polyvote.errors import ImageError
+from polyvote.evidence import Evidence
+from polyvote.files import read_file
+from polyvote.metrics import errors_caught, log_loss, wilson_interval
+from polyvote.preprocessing import Preprocessing
+from polyvote.previews import data_url
+
+_MOST_ROWS = 18  # of a matrix
+_MOST_SUSPECTS = 12
+_BINS = 10
+
+
+class Share(NamedTuple):
+    value: float
+    low: float
+    high: float
+    images: int
+
+
+class Suspect(NamedTuple):
+    path: str
+    picture: str | None
+    given: str
+    predicted: str
+    confidence: float
+
+
+def _share(hits: NDArray[np.bool_]) -> Share | None:
+    if not len(hits):
+        return None
+    value = float(hits.mean())
+    return Share(value, *wilson_interval(value, len(hits)), len(hits))
+
+
+class Findings:
+    def __init__(self, evidence: Evidence) -> None:
+        self.evidence = evidence
+        self._truth, (self._probabilities, self._winners) = evidence.targets, evidence.fused
+        self._right = self._winners == self._truth
+        self._confidence = self._probabilities.max(axis=1)
+        self.accuracy = _share(self._right)
+        self.log_loss = log_loss(self._probabilities, self._truth)
+        self.caught = errors_caught(entropy(self._probabilities), self._right)
+        first = evidence.members[0]
+        self.caught_alone = errors_caught(entropy(first), first.argmax(axis=1) == self._truth)
+
+    def confusion(self) -> tuple[list[str], list[list[int]]]:
+        """Of many classes, those that most errors involve."""
+        labels, wrong = self.evidence.labels, ~self._right
+        involved = np.concatenate([self._truth[wrong], self._winners[wrong]])
+        errors = np.bincount(involved, minlength=len(labels))
+        shown = sorted(np.argsort(-errors, kind="stable")[:_MOST_ROWS])
+        rows = (np.bincount(self._winners[self._truth == c], minlength=len(labels)) for c in shown)
+        return [labels[c] for c in shown], [row[shown].tolist() for row in rows]
+
+    def classes(self) -> list[tuple[str, Share | None, Share | None]]:
+        """Each class that occurs, with its recall and its precision."""
+        right, labels = self._right, self.evidence.labels
+        return [
+            (labels[c], _share(right[self._truth == c]), _share(right[self._winners == c]))
+            for c in np.union1d(self._truth, self._winners)
+        ]
+
+    def reliability(self) -> list[tuple[float, Share | None]]:
+        """For each band of confidence that occurs: the mean confidence, and the accuracy."""
+        bands = np.minimum(self._confidence * _BINS, _BINS - 1).astype(int)
+        insides = (bands == band for band in np.unique(bands))
+        return [(self._confidence[each].mean(), _share(self._right[each])) for each in insides]
+
+    def growth(self) -> list[tuple[float, float]]:
+        """The cost and the accuracy of the mean of the first member, the first two, and so on."""
+        totals, accuracies = np.zeros_like(self._probabilities), []
+        for own in self.evidence.members:
+            totals += own
+            accuracies.append(float((totals.argmax(axis=1) == self._truth).mean()))
+        return list(zip(self.evidence.costs.cumsum().tolist(), accuracies, strict=True))
+
+    def agreement(self) -> list[tuple[str, float, list[float]]]:
+        """Each member's name, its accuracy, and the share of labels in common with each other."""
+        votes = self.evidence.members[:_MOST_ROWS].argmax(axis=2)
+        return [
+            (name, (own == self._truth).mean(), (votes == own).mean(axis=1).tolist())
+            for name, own in zip(self.evidence.member_names, votes, strict=False)
+        ]
+
+    def rules(self) -> list[tuple[str, Share | None, float]]:
+        return [
+            (rule, _share(winners == self._truth), log_loss(probabilities, self._truth))
+            for rule, (probabilities, winners) in self.evidence.rules.items()
+        ]
+
+    def suspects(self) -> list[Suspect]:
+        """The errors in which the given label is least believed."""
+        evidence, believed = (
+            self.evidence,
+            self._probabilities[range(len(self._truth)), self._truth],
+        )
+        ranked = [index for index in np.argsort(believed, kind="stable") if not self._right[index]]
+        way, found = Preprocessing(height=160, width=160, reading=evidence.reading), []
+        for index in ranked[:_MOST_SUSPECTS]:
+            path, picture = evidence.paths[index], None
+            with contextlib.suppress(ImageError):  # it may have gone since
+                picture = data_url(way.decode(read_file(path)))
+            given, predicted = (evidence.labels[c[index]] for c in (self._truth, self._winners))
+            # A report is handed around, and need not show where its maker keeps things.
+            shown = "/".join(path.parts[-2:])
+            found.append(Suspect(shown, picture, given, predicted, self._confidence[index]))
+        return found

@@ -1,0 +1,1 @@
+"""The GPU engines beside their baselines: `python -m benchmarks.gpu`."""

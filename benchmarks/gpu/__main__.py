@@ -1,0 +1,135 @@
+"""Checks parity with float32, then times every installed GPU engine beside two baselines."""
+
+import argparse
+import gc
+import os
+import shutil
+import statistics
+import tempfile
+import threading
+import time
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from benchmarks.gpu import feeding, rivals
+from benchmarks.gpu.members import make_member
+from benchmarks.report import print_table
+from benchmarks.work import count_operations
+from polyvote.engines import ENGINES
+from polyvote.engines.gpu.padding import BATCH_SIZES
+from polyvote.engines.trial import check_parity
+from polyvote.manifest import Bundle, Manifest
+from polyvote.preprocessing import Preprocessing
+from polyvote.probes import synthetic_probes
+
+BATCHES = 1, 8, 100
+ROUNDS = 7
+
+
+def seconds(run, *arguments):
+    times = []
+    for _ in range(2 + ROUNDS):
+        started = time.perf_counter()
+        run(*arguments)
+        times.append(time.perf_counter() - started)
+    return statistics.median(times[2:])
+
+
+def matrix_rate(device, dtype):
+    side = 8192 if device == "cuda" else 256
+    left, right = torch.randn(2, side, side, device=device, dtype=dtype)
+    return 2 * side**3 / seconds(lambda: (left @ right)[0, 0].item())
+
+
+def contest(networks, bundle, way, pixels, given):
+    """Each rival's seconds for each batch size, or why there are none."""
+    device, half = given.device, torch.float16 if given.device == "cuda" else torch.float32
+    no_tf32 = torch.backends.cudnn.flags(enabled=True, allow_tf32=False)
+    with no_tf32, rivals.eager(networks, way, device, torch.float32) as run:
+        exact = run(every_size := pixels[np.arange(sum(BATCH_SIZES)) % len(pixels)])
+    entrants = {
+        "baseline: eager PyTorch": partial(rivals.eager, networks, way, device, half),
+        "baseline: default ONNX Runtime": partial(rivals.default_onnx_runtime, bundle, way, device),
+    }
+    for name in given.engine or [name for name, place in ENGINES if place == device]:
+        entrants[name] = partial(rivals.polyvote, bundle, name, device)
+    found = {}
+    for name, enter in entrants.items():
+        try:
+            with enter() as run:
+                if not name.startswith("baseline"):
+                    check_parity(exact, run(every_size))
+                found[name] = [seconds(run, pixels[:size]) for size in BATCHES]
+        except Exception as error:  # such as a baseline that runs out of memory
+            print(f"{name} was not timed: {error!s:.300}", flush=True)
+        run = None
+        gc.collect()
+        torch.cuda.empty_cache()
+    return found
+
+
+def report(title, found, work, peak):
+    best = np.min([times for name, times in found.items() if name.startswith("baseline")], axis=0)
+    rows = (
+        [
+            name,
+            *(f"{1000 * t:.1f} ms, {b / t:.2f}x" for t, b in zip(times, best, strict=True)),
+            f"{BATCHES[-1] * work / times[-1] / peak:.0%}",
+        ]
+        for name, times in found.items()
+    )
+    print_table([title, *(f"Batch {size}" for size in BATCHES), "Share of the matrix rate"], rows)
+
+
+def main(given, folder):
+    device = given.device
+    torch.backends.cudnn.benchmark = True
+    peak = matrix_rate(device, torch.float16 if device == "cuda" else torch.float32)
+    card = torch.cuda.get_device_name() if device == "cuda" else "No GPU: the CPU"
+    print(f"{card}, torch {torch.__version__}: {peak / 1e12:.3g} TFLOP/s on a matrix product\n")
+    way, pixels = (
+        Preprocessing(height=given.size, width=given.size),
+        synthetic_probes(100, given.size),
+    )
+    feeding.time_decoding(way, pixels[0])
+    feeding.time_training(
+        given.architecture, way, device, pixels[:90], 10 if device == "cuda" else 1
+    )
+    images = torch.from_numpy(way.normalise(pixels[:32])).to(device)
+    made, files = {kind: [] for kind in given.kind or ["relu", "se"]}, {}
+    for count in sorted(given.members or [6, 18]):
+        for kind, own in made.items():
+            for seed in range(len(own), count):
+                path = folder / f"{kind}{seed}.onnx"
+                own.append(make_member(given.architecture, kind, seed, way, images, path))
+                files[own[-1][1].sha256] = path
+            networks, members = zip(*own, strict=True)
+            found = contest(networks, Bundle(Manifest.of(kind, members), files), way, pixels, given)
+            report(f"{count} {kind} members", found, count * count_operations(path), peak)
+
+
+def give_up(scratch):
+    """A compiler cannot be interrupted. What it has finished is cached for the next run."""
+    print("Time is up. Run it again for the rest, with --kind, --members or --engine.", flush=True)
+    shutil.rmtree(scratch)
+    os._exit(1)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--engine", action="append", help="by default, all that are installed")
+    parser.add_argument("--kind", action="append", choices=["relu", "se"])
+    parser.add_argument("--members", action="append", type=int)
+    parser.add_argument("--seconds", type=float, default=465)
+    parser.add_argument("--device", default="cuda", help="`cpu` only tries this script out")
+    parser.add_argument("--architecture", default="resnet50")
+    parser.add_argument("--size", type=int, default=224)
+    with tempfile.TemporaryDirectory() as scratch:
+        given = parser.parse_args()
+        alarm = threading.Timer(given.seconds, give_up, [scratch])
+        alarm.daemon = True
+        alarm.start()
+        main(given, Path(scratch))

@@ -1,0 +1,73 @@
+"""Training, and the decoding that has to keep up with a GPU."""
+
+import io
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import torch
+from PIL import Image
+
+from benchmarks.report import print_table
+from polyvote.machine import usable_cores
+from training.batches import even_batches
+from training.hardware import set_up_hardware
+from training.networks import Blueprint
+from training.recipes import find_recipe
+from training.resident import training_feed
+from training.stepping import Stepper
+
+
+class Pictures:
+    def __init__(self, pixels):
+        self._pixels, self.targets = pixels, np.arange(len(pixels)) % 4
+
+    def pixels(self, indices, epoch=0):
+        return self._pixels[indices]
+
+
+def time_training(architecture, way, device, pixels, epochs):
+    hardware, rates = set_up_hardware(device), {}
+    for name, recipe in {
+        "Plain float32 PyTorch": "re",
+        "Polyvote": "re",
+        "Polyvote, `se`": "se",
+    }.items():
+        settings = find_recipe(recipe, size=way.height, augmentation="flips", learning_rate=1e-6)
+        network, _ = Blueprint(architecture, "none").build(settings, classes=4, seed=0)
+        ours = name.startswith("Polyvote")
+        free_bytes = hardware.free_gpu_bytes() * ours
+        feed = training_feed(Pictures(pixels), settings, way, device, 0, free_bytes)
+        step = Stepper(network.train(), settings, hardware).step if ours else plain(network, device)
+        batches = even_batches(np.arange(len(pixels)), settings)
+        for rounds in (1, epochs):  # the first warms up
+            started = time.perf_counter()
+            [step(*batch, 0) for batch in feed.batches(batches * rounds)][-1].item()
+        rates[name] = epochs * len(pixels) / (time.perf_counter() - started)
+    first = next(iter(rates.values()))
+    rows = ([name, f"{rate:.0f}", f"{rate / first:.2f}x"] for name, rate in rates.items())
+    print_table([f"Training in {hardware.precision}", "Images/s", "Against plain"], rows)
+
+
+def plain(network, device):
+    optimiser = torch.optim.SGD(network.to(device).train().parameters(), lr=1e-6, momentum=0.9)
+
+    def step(inputs, targets, _progress):
+        optimiser.zero_grad()
+        loss = torch.nn.functional.cross_entropy(network(inputs.contiguous()), targets)
+        loss.backward()
+        optimiser.step()
+        return loss
+
+    return step
+
+
+def time_decoding(way, picture):
+    Image.fromarray(picture).resize((500, 500)).save(file := io.BytesIO(), "JPEG", quality=90)
+    rows = []
+    for threads in sorted({1, max(1, usable_cores() // 2), usable_cores()}):
+        with ThreadPoolExecutor(threads) as decoders:
+            started = time.perf_counter()
+            count = len(list(decoders.map(way.decode, [file.getvalue()] * 100 * threads)))
+            rows.append([threads, f"{count / (time.perf_counter() - started):.0f}"])
+    print_table(["Decoding threads", "500 px JPEGs a second"], rows)

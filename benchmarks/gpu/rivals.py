@@ -1,0 +1,66 @@
+"""Each turns uint8 images on the host into every member's probabilities on the host."""
+
+import contextlib
+import copy
+from unittest import mock
+
+import numpy as np
+import torch
+
+from polyvote.arrays import softmax
+from polyvote.engines import ENGINES
+from polyvote.engines.onnx_runtime import library
+from polyvote.engines.pool import MemberPool
+from polyvote.errors import EngineError
+from training.activations.layers import Learnable
+
+
+@torch.no_grad()
+def lowered(network):
+    """Activations in their exported form, so that the baseline pays for none of training's work."""
+    with mock.patch("training.activations.layers._exporting", return_value=True):
+        for layer in (each for each in network.modules() if isinstance(each, Learnable)):
+            formula, terms = layer.lower(None, [p[..., None, None] for p in layer.parameters()])
+            layer.forward = lambda x, formula=formula, terms=terms: formula(x, *terms)
+    return network
+
+
+@contextlib.contextmanager
+def eager(networks, way, device, dtype):
+    placed = [
+        lowered(copy.deepcopy(network).to(device, dtype, memory_format=torch.channels_last))
+        for network in networks
+    ]
+    scale, shift = torch.tensor(way.scale_and_shift, device=device)
+
+    @torch.no_grad()
+    def run(pixels):
+        images = (torch.from_numpy(pixels).to(device) * scale + shift).to(dtype).permute(0, 3, 1, 2)
+        return torch.stack([network(images) for network in placed]).float().softmax(2).cpu().numpy()
+
+    yield run
+
+
+@contextlib.contextmanager
+def default_onnx_runtime(bundle, way, device):
+    ENGINES["onnxruntime", device].precisions()
+    provider = f"{device.upper()}ExecutionProvider"
+    paths = [bundle.files[member.sha256] for member in bundle.manifest.members]
+    sessions = [library().InferenceSession(path, providers=[provider]) for path in paths]
+    if sessions[0].get_providers()[0] != provider:
+        raise EngineError("CUDA did not start")
+
+    def run(pixels):
+        images = {"image": way.normalise(pixels)}
+        return softmax(np.stack([session.run(None, images)[0] for session in sessions]))
+
+    yield run
+
+
+@contextlib.contextmanager
+def polyvote(bundle, name, device):
+    engine = ENGINES[name, device]
+    precision = "fp16" if "fp16" in engine.precisions() else "fp32"
+    plan = engine.plans(precision, cores=1, members=1)[0]
+    with contextlib.closing(MemberPool(bundle, plan)) as pool:
+        yield lambda pixels: pool.run([(image,) for image in pixels]).probabilities

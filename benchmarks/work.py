@@ -1,0 +1,17 @@
+"""How much arithmetic a member takes."""
+
+import math
+
+import onnx
+
+from polyvote.onnx_graph import Graph
+
+
+def count_operations(path):
+    """Multiplications and additions in the convolutions, for one image."""
+    graph = Graph(onnx.load(path, "protobuf"))
+    shapes, convolutions = graph.shapes(), (node for node in graph.nodes if node.op_type == "Conv")
+    return sum(
+        2 * graph.constants[node.input[1]].size * math.prod(shapes[node.output[0]][2:])
+        for node in convolutions
+    )

@@ -1,0 +1,91 @@
+"""How the CPU engines run an ensemble: a core for each member, and a call for each few images."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from polyvote.arrays import Floats, Pixels
+from polyvote.engines.interface import Inputs, Output, Plan, Seat, Team
+from polyvote.errors import LoadError
+from polyvote.preprocessing import Preprocessing
+from polyvote.stopwatch import Stopwatch
+
+Runner = Callable[[Floats], Floats]
+"""Normalised float32 [n, 3, height, width] to the model's first output. Safe across threads."""
+
+# A batch ends with some workers idle. Several rounds of work make that tail small.
+_ROUNDS_PER_BATCH = 4
+
+
+@dataclass(frozen=True)
+class Slot:
+    """A model, and the shapes and concurrency that it will be called with."""
+
+    path: Path
+    height: int
+    width: int
+    max_images: int
+    streams: int
+    cache: Path | None = None
+
+
+class CpuEngine(ABC):
+    name: str
+    device = "cpu"
+    automatic = True
+
+    @abstractmethod
+    def load(self, slot: Slot, plan: Plan) -> Runner: ...
+
+    def plans(self, precision: str, *, cores: int, members: int) -> list[Plan]:
+        layout = partial(Plan.side_by_side, self.name, self.device, precision, cores=cores)
+        return [layout(members=members), layout(members=1)]
+
+    def assemble(self, seats: Sequence[Seat], plan: Plan) -> Team:
+        return _SideBySide(self, seats, plan)
+
+
+class _SideBySide:
+    together = False
+
+    def __init__(self, engine: CpuEngine, seats: Sequence[Seat], plan: Plan) -> None:
+        self._engine, self._seats, self._plan = engine, seats, plan
+        # One 224 px image keeps a core busy. Smaller ones are grouped to share a pass over weights.
+        pixels = max(seat.preprocessing.height * seat.preprocessing.width for seat in seats)
+        self._images_per_call = min(32, max(1, 224 * 224 // pixels))
+        self.batch_size = self._images_per_call * plan.workers * _ROUNDS_PER_BATCH
+        with ThreadPoolExecutor(plan.workers) as loaders:
+            self._runners = list(loaders.map(self._load, seats))
+
+    def _load(self, seat: Seat) -> Runner:
+        # In adaptive mode the first members do most of the work, so they get more of the workers.
+        streams, size = math.ceil(self._plan.workers / (seat.rank // 2 + 1)), seat.preprocessing
+        slot = Slot(seat.path, size.height, size.width, self._images_per_call, streams, seat.cache)
+        try:
+            return self._engine.load(slot, self._plan)
+        except Exception as error:  # the engines' errors share no narrower base
+            raise LoadError(f"{self._plan} cannot load member {seat.name}: {error}") from error
+
+    def stage(self, pixels: Pixels, preprocessing: Preprocessing) -> Floats:
+        return preprocessing.normalise(pixels)
+
+    def pieces(self, images: int, calls_each: int) -> list[slice]:
+        """No call is too large, and every worker gets as many calls."""
+        balanced = self._plan.workers // math.gcd(self._plan.workers, calls_each)
+        count = min(images, balanced * math.ceil(images / self._images_per_call / balanced))
+        return [slice(images * n // count, images * (n + 1) // count) for n in range(count)]
+
+    def ask(self, members: Sequence[int], inputs: Inputs) -> list[Output]:
+        outputs = []
+        for index in members:
+            stopwatch = Stopwatch()
+            values = self._runners[index](inputs[self._seats[index].preprocessing])
+            outputs.append(Output(values, stopwatch.ms))
+        return outputs
+
+    def close(self) -> None:
+        self._runners.clear()

@@ -1,0 +1,1 @@
+"""The part of the `torch` engine that imports PyTorch."""

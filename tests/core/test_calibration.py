@@ -1,0 +1,102 @@
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy import stats
+
+from polyvote.answers import Judge
+from polyvote.arrays import softmax
+from polyvote.fitting import Answered, fit_version
+from polyvote.fusion import RULES
+from polyvote.manifest import Manifest, Member
+from polyvote.metrics import log_loss
+from polyvote.preprocessing import Preprocessing
+from polyvote.question import Question
+
+LABELS, WAY = tuple("abcd"), Preprocessing(height=8, width=8)
+BARE = Manifest.of(
+    "e", [Member(name=n, sha256=n * 64, labels=LABELS, preprocessing=WAY) for n in "abc"]
+)
+
+
+def simulated(random, images, sharpness=1.0):
+    """The truth is drawn from probabilities that the members know, but for noise and sharpness."""
+    logits = random.normal(0, 3, (images, 4))
+    truth = (logits + random.gumbel(size=logits.shape)).argmax(axis=1)
+    return Answered(softmax(sharpness * logits + random.normal(0, 0.3, (3, images, 4))), truth)
+
+
+def fitted(random, images, sharpness=1.0, rule="mean"):
+    parts = {name: simulated(random, images, sharpness) for name in ("tuning", "check")}
+    return fit_version(BARE, parts, rule)
+
+
+def predictions(manifest, members, **chosen):
+    names = [""] * members.shape[1]
+    return Judge(manifest, Question(**chosen)).answer(names, list(members.swapaxes(0, 1)))
+
+
+@given(st.integers(0, 99), st.sampled_from([0.2, 1, 30]), st.sampled_from(list(RULES)))
+def test_calibration_never_changes_a_label(seed, sharpness, rule):
+    random = np.random.default_rng(seed)
+    manifest, new = fitted(random, 30, sharpness, rule), simulated(random, 20, sharpness).members
+    raw = predictions(manifest, new, calibrate=False)
+    for ours, theirs in zip(predictions(manifest, new), raw, strict=True):
+        shares = list(ours.probabilities.values())
+        assert (ours.label, ours.confidence) == (theirs.label, max(shares))
+        assert (sum(shares), ours.uncertainty.entropy) == pytest.approx((1, stats.entropy(shares)))
+        assert 0 <= ours.uncertainty.disagreement <= ours.uncertainty.entropy + 1e-12
+
+
+@pytest.mark.parametrize("sharpness", [0.4, 2.5])
+def test_the_temperature_undoes_too_much_or_too_little_confidence(sharpness):
+    random = np.random.default_rng(0)
+    manifest, new = fitted(random, 3000, sharpness), simulated(random, 3000, sharpness)
+    assert manifest.calibration.temperature == pytest.approx(sharpness, rel=0.15)
+    losses = [
+        log_loss(Judge(manifest, Question(calibrate=on)).fuse(new.members)[0], new.targets)
+        for on in (True, False)
+    ]
+    assert losses[0] < 0.9 * losses[1]
+
+
+@pytest.mark.parametrize("coverage", [0.8, 0.95])
+def test_sets_hold_the_truth_as_often_as_was_asked(coverage):
+    """Each of 40 images in turn is the new one, so the guarantee holds exactly."""
+    random, held = np.random.default_rng(0), []
+    tuning, (members, truth) = simulated(random, 40), simulated(random, 40)
+    for new in np.eye(40, dtype=bool):
+        parts = {"tuning": tuning, "check": Answered(members[:, ~new], truth[~new])}
+        [answer] = predictions(fit_version(BARE, parts, "mean"), members[:, new], coverage=coverage)
+        held.append(LABELS[truth[new][0]] in answer.prediction_set)
+        unsure = len(answer.prediction_set) != 1 or answer.confidence < coverage
+        assert answer.needs_review == unsure
+    assert np.mean(held) == pytest.approx(coverage)
+
+
+@pytest.mark.parametrize(
+    ("images", "chosen", "calibrated", "why"),
+    [
+        (18, {}, True, "needs 19 check images, and there were 18"),
+        (50, {"coverage": 0.99}, True, "needs 99 check images"),
+        (50, {"fusion": "irv"}, False, "rule mean in full mode only"),
+        (50, {"mode": "adaptive"}, False, "rule mean in full mode only"),
+        (50, {"calibrate": False}, False, "turned off"),
+        (0, {}, False, "polyvote optimize"),
+    ],
+)
+def test_no_guarantee_is_implied_where_there_is_none(images, chosen, calibrated, why):
+    random = np.random.default_rng(0)
+    manifest = fitted(random, images) if images else BARE
+    assurance = Judge(manifest, Question(**chosen)).assurance
+    assert (assurance.calibrated, assurance.coverage) == (calibrated, None)
+    assert why in assurance.note
+    [answer] = predictions(manifest, simulated(random, 1).members, **chosen)
+    assert answer.prediction_set is None
+
+
+def test_disagreement_tells_a_quarrel_from_shared_doubt():
+    quarrel, doubt = np.eye(4)[:3], np.tile([1 / 3, 1 / 3, 1 / 3, 0], (3, 1))
+    found = [each.uncertainty for each in predictions(BARE, np.stack([quarrel, doubt], axis=1))]
+    assert [each.entropy for each in found] == pytest.approx([np.log(3)] * 2)
+    assert [each.disagreement for each in found] == pytest.approx([np.log(3), 0])

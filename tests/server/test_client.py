@@ -1,0 +1,71 @@
+import socket
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import polyvote
+from registry import Registry
+from tests.support.models import BLUE, GREEN, RED, colour_bundle, picture, slow_bundle
+from tests.support.server import serving, wait_for
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("client")
+    registry = Registry(folder / "home")
+    for bundle in (colour_bundle(folder), colour_bundle(folder, gains=[3]), slow_bundle(folder)):
+        registry.add_version(bundle)
+    flags = "--ensemble", "colours", "--api-key", "secret", "--max-files", 20, "--max-queue", 2
+    with serving(folder / "home", *flags) as server:
+        server.http.headers["Authorization"] = "Bearer secret"
+        yield server
+
+
+@pytest.fixture
+def client(server):
+    with polyvote.Client(server.url, api_key="secret") as client:
+        yield client
+
+
+def test_a_large_job_keeps_its_order_its_failures_and_one_version(client, server, tmp_path):
+    (tmp_path / "g.png").write_bytes(picture(GREEN))
+
+    def job():
+        yield from [b"junk"] * 20 + [tmp_path / "gone.png", tmp_path / "g.png"]
+        yield from [picture(RED), np.full((9, 9, 3), BLUE, np.uint8)] * 30
+        server.admin("PUT", "/ensembles/colours/aliases/live", json={"version": 2})
+        yield picture(RED)
+
+    answers = client.predict(job(), top_k=1)
+    found = [each.error.code if hasattr(each, "error") else each.label for each in answers]
+    assert found == ["not_an_image"] * 20 + ["unreadable", "green"] + ["red", "blue"] * 30 + ["red"]
+    assert answers[21].filename == str(tmp_path / "g.png")
+    assert (len(answers[-1].votes), len(client.predict(picture(RED))[0].votes)) == (2, 1)
+
+
+def test_a_busy_server_is_asked_again_when_it_says(client, server):
+    client.predict(picture(RED), ensemble="slow")
+    with ThreadPoolExecutor(2) as others:
+        for _ in range(2):
+            others.submit(server.predict, *[picture(RED)] * 20, ensemble="slow")
+        wait_for(lambda: server.metric("polyvote_queue_depth", ensemble="slow") == 2)
+        started = time.monotonic()
+        assert client.predict(picture(BLUE), ensemble="slow")[0].label == "blue"
+    refusals = server.metric("polyvote_refusals_total", code="overloaded")
+    assert 1 <= refusals <= time.monotonic() - started
+
+
+def test_what_is_not_an_images_fault_raises(client, server):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        callers = {
+            "unreachable": polyvote.Client(f"http://127.0.0.1:{closed.getsockname()[1]}"),
+            "unauthorized": polyvote.Client(server.url),
+            "not_found": client,
+        }
+        for code, caller in callers.items():
+            with pytest.raises(polyvote.ServerError) as refusal:
+                caller.predict(picture(RED), ensemble="missing")
+            assert refusal.value.code == code

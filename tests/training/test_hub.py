@@ -1,0 +1,38 @@
+import io
+
+import huggingface_hub
+import numpy as np
+import pytest
+import timm
+import torch
+from PIL import Image
+from safetensors.torch import save_file
+
+from polyvote.probes import synthetic_probes
+from tests.support.server import REFERENCE
+
+MODEL = "test_resnet.r160_in1k"
+
+
+def test_a_hub_model_answers_as_it_does_in_timm(cli, tmp_path, monkeypatch):
+    torch.manual_seed(0)
+    network = timm.create_model(MODEL, zero_init_last=False).eval()
+    network.fc.weight.data *= 10
+    save_file(network.state_dict(), weights := tmp_path / "model.safetensors")
+    downloads = {f"timm/{MODEL}": weights}
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda name, _: downloads[name])
+    labels = cli("import", f"hf:timm/{MODEL}", "--json").json()["labels"]
+    assert (len(labels), labels[1], labels[207]) == (1000, "goldfish", "golden retriever")
+
+    Image.fromarray(synthetic_probes(1, 500)[0, :300]).save(photo := tmp_path / "wide.png")
+    transform = timm.data.create_transform(**timm.data.resolve_model_data_config(network))
+    logits = network(transform(Image.open(io.BytesIO(photo.read_bytes())))[None])
+    [answer] = cli("predict", "imagenet", photo, *REFERENCE, "--json").json()["predictions"]
+    found = np.log(list(answer["probabilities"].values()))
+    assert found == pytest.approx(logits.log_softmax(1)[0].detach().numpy(), abs=0.03)
+    assert answer["label"] == labels[logits.argmax()]
+
+
+@pytest.mark.parametrize("name", ["hf:timm/resnet50", "hf:someone/model.x", "hf:timm/none.x"])
+def test_a_name_that_is_no_timm_model_is_refused(cli, name):
+    assert "timm model" in cli("import", "e", name, fails=True).err

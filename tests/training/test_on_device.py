@@ -1,0 +1,114 @@
+"""The PyTorch engine and the GPU's way of training, on whichever device there is."""
+
+import numpy as np
+import pytest
+import timm
+import torch
+from torch import nn
+
+from polyvote.engines import ENGINES, Plan
+from polyvote.engines.torch_card.translating import translate
+from polyvote.engines.trial import answers
+from polyvote.errors import LoadError
+from polyvote.onnx_check import Embedded
+from polyvote.preprocessing import Preprocessing
+from tests.support.models import LABELS, bundle_of, colour_model
+from training.activations import ACTIVATIONS, replace_activations
+from training.batches import Feed
+from training.export import export_onnx
+from training.hardware import Hardware
+from training.recipes import Settings
+from training.resident import ResidentFeed, training_feed
+from training.stepping import Stepper
+
+DEVICES = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+WAY = Preprocessing(height=32, width=32)
+PIXELS = np.random.default_rng(0).integers(256, size=(9, 32, 32, 3), dtype=np.uint8)
+
+
+class Images:
+    targets = np.arange(len(PIXELS))
+
+    def pixels(self, indices, epoch=0):
+        return PIXELS[indices]
+
+
+def exported(network, path):
+    for parameter in network.parameters():
+        parameter.data += 0.1 * torch.randn_like(parameter)
+    export_onnx(network.eval(), Embedded(labels=LABELS, preprocessing=WAY), path)
+    return path
+
+
+@pytest.mark.parametrize("name", ACTIVATIONS)
+def test_every_activation_is_translated(tmp_path, name):
+    torch.manual_seed(0)
+    network = nn.Sequential(nn.Conv2d(3, 6, 3), nn.ReLU(), nn.Conv2d(6, 2, 1), nn.Flatten())
+    replace_activations(network, 32, pool=[name], seed=0, max_input=1)
+    translated = translate(exported(network, tmp_path / "m.onnx"), torch.device("cpu"), torch.float)
+    images = 3 * torch.randn(2, 3, 32, 32)
+    with torch.no_grad(), torch.compiler.set_stance("force_eager"):
+        assert translated(images).numpy() == pytest.approx(network(images).numpy(), abs=1e-4)
+
+
+@DEVICES
+def test_the_compiled_engine_matches_float32(tmp_path, device):
+    torch.manual_seed(0)
+    plain = timm.create_model("resnet18", num_classes=3, channels=(8, 8, 16, 16))
+    mixed = nn.Sequential(nn.Conv2d(3, 6, 3), nn.ReLU(), nn.Flatten(), nn.Linear(5400, 3))
+    replace_activations(mixed, 32, pool=["melu4"], seed=0, max_input=1)
+    paths = [exported(plain, tmp_path / "plain.onnx"), exported(mixed, tmp_path / "mixed.onnx")]
+    bundle = bundle_of("both", paths, side=32)
+    [plan] = ENGINES["torch", device].plans("fp32", cores=1, members=2)
+    exact = answers(bundle, Plan.reference(cores=1, members=1), PIXELS)
+    assert answers(bundle, plan, PIXELS) == pytest.approx(
+        exact, abs=5e-3 if device == "cuda" else 1e-4
+    )
+    assert np.ptp(exact, axis=1).max(axis=1).min() > 1e-3  # each member tells the images apart
+
+
+def test_an_operator_with_no_translation_is_refused_by_name(tmp_path):
+    bundle = bundle_of("odd", [colour_model(tmp_path / "m.onnx", then=["Softsign"])])
+    with pytest.raises(LoadError, match="no translation of Softsign"):
+        answers(bundle, *ENGINES["torch", "cpu"].plans("fp32", cores=1, members=1), PIXELS)
+
+
+@DEVICES
+@pytest.mark.parametrize("augmentation", ["none", "app3", "app4"])
+def test_resident_images_are_those_that_the_host_would_send(device, augmentation):
+    settings, batches = Settings(size=32, augmentation=augmentation), [np.array([8, 0, 3])]
+    resident, streamed = (training_feed(Images(), settings, WAY, device, 0, n) for n in (1e9, 1e3))
+    assert (type(resident), type(streamed)) == (ResidentFeed, Feed)
+    batches.append(np.array([len(streamed) - 1, 1]))
+    for found, wanted in zip(resident.batches(batches), streamed.batches(batches), strict=True):
+        torch.testing.assert_close(found, wanted)
+
+
+@DEVICES
+@pytest.mark.parametrize(
+    ("augmentation", "flips", "ways"), [("turns", True, 8), ("flips", True, 4), ("turns", False, 1)]
+)
+def test_the_device_mirrors_in_the_same_ways_as_the_host(device, augmentation, flips, ways):
+    settings = Settings(size=32, augmentation=augmentation, flips=flips)
+
+    def seen(free_bytes):
+        feed = training_feed(Images(), settings, WAY, device, 0, free_bytes)
+        epochs = (next(feed.batches([np.array([4])], epoch))[0] for epoch in range(60))
+        return {tuple(image[0, 0, 0, :8].argsort().tolist()) for image in epochs}
+
+    assert seen(1e9) == seen(0)
+    assert len(seen(1e9)) == ways
+
+
+@DEVICES
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+@pytest.mark.parametrize(("optimiser", "rate"), [("adam", 0.003), ("sgd", 0.05)])
+def test_a_network_learns_in_half_precision(device, precision, optimiser, rate):
+    torch.manual_seed(0)
+    network = nn.Sequential(nn.Flatten(), nn.Linear(3072, len(PIXELS)))
+    network.get_classifier = lambda: network[1]
+    settings = Settings(optimiser=optimiser, learning_rate=rate, head_rate_factor=1)
+    stepper = Stepper(network, settings, Hardware(device, precision))
+    [batch] = Feed(Images(), WAY, device).batches([Images.targets])
+    losses = [stepper.step(*batch, 0).item() for _ in range(12)]
+    assert losses[-1] < losses[0] / 2

@@ -1,0 +1,60 @@
+"""Turns a pretrained timm classifier into an ONNX member, with its own labels and preprocessing."""
+
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import timm
+import torch
+from timm.data import ImageNetInfo, infer_imagenet_subset  # type: ignore[attr-defined]
+
+from polyvote.arrays import softmax
+from polyvote.errors import InvalidInputError
+from polyvote.hashes import hash_file
+from polyvote.manifest import Member
+from polyvote.onnx_check import Embedded
+from polyvote.preprocessing import Preprocessing
+from polyvote.previews import as_png
+from polyvote.probes import synthetic_probes
+from training.export import check_export, export_onnx
+from training.networks import Blueprint
+from training.recipes import Settings
+
+
+def export_from_hub(repository: str, folder: Path) -> Path:
+    owner, _, model = repository.partition("/")
+    if owner != "timm" or "." not in model:
+        raise InvalidInputError("name a timm model with its tag, as in hf:timm/resnet50.a1_in1k")
+    blueprint = Blueprint(model, "imagenet")
+    about: Any = timm.get_pretrained_cfg(model)
+    _, height, width = about.input_size
+    subset = infer_imagenet_subset(about.to_dict())
+    if not subset or height != width or (about.crop_mode != "center" and about.crop_pct < 1):
+        raise InvalidInputError(f"{repository} is no ImageNet classifier of square, central crops")
+    way = Preprocessing(
+        height=height,
+        width=width,
+        resampling=about.interpolation,
+        mean=about.mean,
+        std=about.std,
+        crop_share=about.crop_pct if about.crop_mode == "center" else None,
+    )
+    described = Embedded(labels=_labels(ImageNetInfo(subset)), preprocessing=way)
+    network, _ = blueprint.build(Settings(architecture=model, size=height), about.num_classes, 0)
+    export_onnx(network, described, path := folder / f"{model}.onnx")
+
+    files = [as_png(probe) for probe in synthetic_probes(2)]
+    with torch.no_grad():
+        logits = network(torch.from_numpy(way.normalise(np.stack(list(map(way.decode, files))))))
+    member = Member(name="imported", sha256=hash_file(path), **dict(described))
+    check_export(member, path, files, softmax(logits.numpy()))
+    return path
+
+
+def _labels(info: Any) -> tuple[str, ...]:
+    """Each class's first name. Where two classes share one, its WordNet id tells them apart."""
+    ids = info.label_names()
+    names = [info.label_name_to_description(each).partition(",")[0].strip() for each in ids]
+    counts = Counter(names)
+    return tuple(n if counts[n] == 1 else f"{n} ({i})" for n, i in zip(names, ids, strict=True))

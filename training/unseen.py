@@ -1,0 +1,98 @@
+"""Finds the images of a data set that a finished version may be fitted to and checked on."""
+
+import random
+from collections.abc import Mapping, Sequence, Set
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from polyvote.arrays import Pixels
+from polyvote.ensemble import Ensemble
+from polyvote.errors import DataError
+from polyvote.evaluation import score
+from polyvote.files import read_file
+from polyvote.fitting import Answered
+from polyvote.hashes import hash_pixels
+from polyvote.preprocessing import Preprocessing
+from polyvote.question import Question
+from polyvote.replies import Failure
+from polyvote.threads import map_ahead
+from training.datasets import Sample, list_samples
+from training.datasets.decoding import Image
+from training.datasets.splits import SET_ASIDE, halve
+from training.progress import Progress
+
+# More add little but time, and with many classes, gigabytes.
+_MOST_IMAGES, _MOST_PROBABILITIES = 10_000, 40_000_000
+
+
+@dataclass(frozen=True)
+class Unseen:
+    parts: dict[str, Answered]  # tuning and check
+    paths: dict[str, list[Path]]
+    costs_ms: list[float]  # each member's time for an image, with every core busy
+    left_out: int
+    failures: tuple[Failure, ...]
+    largest: Preprocessing
+
+    def pixels(self, part: str, most: int) -> Pixels:
+        # Members that crop will do so themselves.
+        way = self.largest.model_copy(update={"crop_share": self.largest.crop_share and 1})
+        return np.stack([way.decode(read_file(path)) for path in self.paths[part][:most]])
+
+
+def gather_unseen(
+    ensemble: Ensemble, learned: Set[str], data: Path, known: Mapping[str, str], progress: Progress
+) -> Unseen:
+    """`known` maps files' hashes to the splits that `train` gave them."""
+    manifest, listed = ensemble.manifest, list_samples(data).samples
+    # With no record of what a member learned from, a train split is the likeliest answer.
+    unsure = manifest.unrecorded_members and any(sample.split == "val" for sample in listed)
+    barred = [s for s in listed if s.split == "test" or (unsure and s.split == "train")]
+    samples = [s for s in listed if not (s.split == "test" or (unsure and s.split == "train"))]
+    if not samples:
+        raise DataError(f"{data} has only test images, and nothing is ever fitted to those")
+    random.Random(0).shuffle(samples)
+    most = min(
+        _MOST_IMAGES, max(500, _MOST_PROBABILITIES // len(manifest.members) // len(manifest.labels))
+    )
+    scores = score(
+        ensemble,
+        [(sample.path, sample.label) for sample in samples],
+        learned | _pixel_hashes(ensemble, barred),
+        Question(),
+        partial(progress.update, "Scoring"),
+        most,
+    )
+    taken = {
+        s.group.casefold() for s in (*barred, *(samples[p] for p in scores.left_out)) if s.group
+    }
+    images = [
+        Image(samples[position], *hashes, slot=row)
+        for row, (position, hashes) in enumerate(zip(scores.positions, scores.hashes, strict=True))
+        if (samples[position].group or "").casefold() not in taken
+    ]
+    images.sort(key=lambda image: image.file_hash)
+    placed = list(zip(images, halve(images, known), strict=True))
+    parts = {str(part): [image for image, own in placed if own == part] for part in SET_ASIDE}
+    if not all(parts.values()):
+        raise DataError("the images that no member learned from are too few to divide in two")
+    rows = {part: [image.slot for image in found] for part, found in parts.items()}
+    busy_ms = np.array([scores.timing.members[name] for name in manifest.member_names])
+    return Unseen(
+        parts={
+            part: Answered(scores.members[:, at], scores.targets[at]) for part, at in rows.items()
+        },
+        paths={part: [image.sample.path for image in found] for part, found in parts.items()},
+        costs_ms=(busy_ms / len(scores.targets) / ensemble.choice.plan.workers).tolist(),
+        left_out=len(scores.left_out) + len(scores.targets) - len(images),
+        failures=scores.failures,
+        largest=max((m.preprocessing for m in manifest.members), key=lambda p: p.height * p.width),
+    )
+
+
+def _pixel_hashes(ensemble: Ensemble, samples: Sequence[Sample]) -> set[str]:
+    decoded = map_ahead(lambda sample: ensemble.decode(sample.path, Question())[0], samples)
+    return {hash_pixels(image[0]) for image in decoded if isinstance(image, tuple)}
