@@ -65,10 +65,18 @@ class Preprocessing(Record):
 
     def _resize(self, picture: Image.Image) -> Pixels:
         method = Image.Resampling[self.resampling.upper()]
-        box = None
-        if self.crop_share:
-            step = self.crop_share * min(picture.width / self.width, picture.height / self.height)
-            left = max(0, picture.width - step * self.width) / 2
-            top = max(0, picture.height - step * self.height) / 2
-            box = left, top, picture.width - left, picture.height - top
+        box = self._crop(*picture.size, self.crop_share) if self.crop_share else None
         return to_pixels(picture.resize((self.width, self.height), method, box))
+
+    def _crop(self, width: int, height: int, share: float) -> tuple[float, float, float, float]:
+        """The box that torchvision keeps by resizing and then cropping, with the same rounding."""
+        across, down = int(self.width / share), int(self.height / share)
+        across, down = max(across, down * width // height), max(down, across * height // width)
+        left, top = round((across - self.width) / 2), round((down - self.height) / 2)
+        right, bottom = left + self.width, top + self.height
+        return (
+            left * width / across,
+            top * height / down,
+            right * width / across,
+            bottom * height / down,
+        )

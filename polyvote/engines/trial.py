@@ -12,6 +12,7 @@ import numpy as np
 from polyvote.answers import Judge
 from polyvote.arrays import Pixels, Probabilities
 from polyvote.engines import ENGINES, Plan
+from polyvote.engines.gpu.cards import gpu_names
 from polyvote.engines.gpu.padding import BATCH_SIZES
 from polyvote.engines.interface import machine_key
 from polyvote.engines.pool import MemberPool
@@ -94,6 +95,9 @@ def _candidates(bundle: Bundle, options: EngineOptions, cores: int) -> tuple[lis
             continue
         if options.engine == "auto" and not engine.automatic:
             continue
+        if options.device == "auto" and device == "cuda" and not gpu_names():
+            notes.append("the driver shows no NVIDIA GPU")
+            continue
         try:
             offered = engine.precisions()
         except EngineError as error:
@@ -106,7 +110,7 @@ def _candidates(bundle: Bundle, options: EngineOptions, cores: int) -> tuple[lis
                 notes.append(lack)
                 continue
             plans += engine.plans(precision, cores=cores, members=members)
-    return list(dict.fromkeys(plans)), notes
+    return list(dict.fromkeys(plans)), list(dict.fromkeys(notes))
 
 
 def _why_no_int8(bundle: Bundle) -> str | None:

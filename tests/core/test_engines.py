@@ -77,7 +77,7 @@ def test_cuda_fails_loudly_and_auto_says_why_it_took_the_cpu(tmp_path, home):
         choose_plan(colour_bundle(tmp_path), EngineOptions(device="cuda"), home)
     choice = choose_plan(colour_bundle(tmp_path), EngineOptions(), home)
     assert choice.plan.device == "cpu"
-    assert "no CUDA support" in choice.reason
+    assert "no NVIDIA GPU" in choice.reason
 
 
 @needs_no_gpu

@@ -29,7 +29,7 @@ def test_a_hub_model_answers_as_it_does_in_timm(cli, tmp_path, monkeypatch):
     logits = network(transform(Image.open(io.BytesIO(photo.read_bytes())))[None])
     [answer] = cli("predict", "imagenet", photo, *REFERENCE, "--json").json()["predictions"]
     found = np.log(list(answer["probabilities"].values()))
-    assert found == pytest.approx(logits.log_softmax(1)[0].detach().numpy(), abs=0.03)
+    assert found == pytest.approx(logits.log_softmax(1)[0].detach().numpy(), abs=2e-3)
     assert answer["label"] == labels[logits.argmax()]
 
 

@@ -34,16 +34,17 @@ export function card({ name, answer, reply }) {
       {},
       element("img", { src: answer.preview, alt: `${name}, as the members saw it` }),
       answer.explanation?.map && heatMap(answer.explanation.map),
+      answer.needs_review && element("figcaption.tag.warn", {}, "Needs review"),
     ),
     element(
       "div.verdict",
       {},
       element("small", {}, name),
-      element("div.row", {}, element("h3", {}, answer.label), answer.needs_review && element("span.tag.warn", {}, "Needs review")),
+      element("h3", {}, answer.label),
       element("div.bars", {}, bars),
     ),
     votes(answer, likeliest.map(([label]) => label)),
-    element("small.whole", {}, footnote(answer, reply)),
+    element("div.whole", {}, footnotes(answer, reply)),
   );
 }
 
@@ -59,21 +60,21 @@ function votes(answer, likeliest) {
   return table("table.votes", ["Votes", ...labels], rows);
 }
 
-function footnote(answer, reply) {
+function footnotes(answer, reply) {
   const { entropy, disagreement } = answer.uncertainty;
   const set = answer.prediction_set;
   const { total, inference } = reply.timing_ms;
   const each = (ms) => (ms / reply.predictions.length).toFixed(ms < 10 * reply.predictions.length ? 1 : 0);
   return [
-    `Entropy ${entropy.toFixed(2)}, disagreement ${disagreement.toFixed(2)}`,
-    `${each(total)} ms (${each(inference)} in members)`,
+    `Entropy ${entropy.toFixed(2)}, of which ${disagreement.toFixed(2)} is disagreement`,
+    `${each(total)} ms an image, ${each(inference)} of them in the members`,
     set?.length > 1 && `Could be ${[...set.slice(0, 4), ...(set.length > 4 ? [`${set.length - 4} more`] : [])].join(" or ")}`,
     set?.length === 0 && "Less sure than on most check images",
     answer.stopped_early && "Stopped early",
     answer.explanation?.note && `No map from ${answer.explanation.note}`,
   ]
     .filter(Boolean)
-    .join(" · ");
+    .map((line) => element("small", {}, line));
 }
 
 // A pixel for each cell, which the browser stretches smoothly. What counted stays bright.

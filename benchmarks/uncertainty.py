@@ -1,0 +1,45 @@
+"""What calibration and prediction sets do on new images.
+
+`python -m benchmarks.uncertainty NAME DATA`, for a version in POLYVOTE_HOME.
+"""
+
+import sys
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks.report import print_table
+from polyvote.ensemble import Ensemble
+from polyvote.evaluation import evaluate, score
+from polyvote.home import find_home
+from polyvote.names import Reference
+from polyvote.options import EngineOptions
+from polyvote.question import Question
+from registry import Registry
+from training.datasets import list_samples
+
+
+def main(name, data):
+    bundle = Registry(home := find_home()).resolve(Reference.parse(name)).bundle
+    labelled = [(sample.path, sample.label) for sample in list_samples(data).samples]
+    with Ensemble(bundle, EngineOptions(), home) as ensemble:
+        scores = score(ensemble, labelled, bundle.learned_hashes(), Question(), lambda *_: None)
+        raw, found = (evaluate(ensemble, scores, Question(calibrate=on)) for on in (False, True))
+        sets = [
+            evaluate(ensemble, scores, Question(coverage=c)).prediction_sets
+            for c in (0.9, 0.95, 0.99)
+        ]
+    alone = [share for share in found.errors_caught_by_members if share is not None]
+    rows = {
+        "Test images, check images": f"{found.images:,}, {len(bundle.manifest.calibration.truths):,}",
+        "Accuracy": f"{found.accuracy:.1%}",
+        "Log loss, before and after": f"{raw.log_loss:.4f}, {found.log_loss:.4f}",
+        **{f"Coverage for {s.asked:.0%}": f"{s.coverage:.1%}" for s in sets if s},
+        "Errors in the least certain tenth": f"{found.errors_caught:.0%}",
+        "The same for a member alone, on average": f"{np.mean(alone):.0%}",
+    }
+    print_table([bundle.manifest.reference, ensemble.runtime.precision], rows.items())
+
+
+if __name__ == "__main__":
+    main(sys.argv[1], Path(sys.argv[2]))
