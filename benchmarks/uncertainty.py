@@ -31,7 +31,8 @@ def main(name, data):
         ]
     alone = [share for share in found.errors_caught_by_members if share is not None]
     rows = {
-        "Test images, check images": f"{found.images:,}, {len(bundle.manifest.calibration.truths):,}",
+        "Test images": f"{found.images:,}",
+        "Check images": f"{len(bundle.manifest.calibration.truths):,}",
         "Accuracy": f"{found.accuracy:.1%}",
         "Log loss, before and after": f"{raw.log_loss:.4f}, {found.log_loss:.4f}",
         **{f"Coverage for {s.asked:.0%}": f"{s.coverage:.1%}" for s in sets if s},
