@@ -101,8 +101,11 @@ class Client:
             if response.is_success:
                 return response.content
             wait = response.headers.get("retry-after", "")
-            if not wait.isdecimal() or time.monotonic() + int(wait) > deadline:
+            if not wait.isdecimal():
                 raise _refusal(response)
+            if time.monotonic() + int(wait) > deadline:
+                cause = _refusal(response)
+                raise ServerError("unavailable", f"gave up waiting; {cause.code}: {cause}")
             time.sleep(int(wait) * random.uniform(1, 1.25))  # so that callers do not return at once
 
     def close(self) -> None:

@@ -42,6 +42,8 @@ class Explainer:
         self._lacking: list[str] = []
         for member in (manifest.members[i] for i in manifest.stopping_rule.order[:MOST_EXPLAINED]):
             try:
+                if member.preprocessing.crop_share != manifest.members[0].preprocessing.crop_share:
+                    raise EngineError("it sees another crop than the first member")
                 self._mappers.append(_open(member, bundle.files[member.sha256]))
             except (EngineError, OSError) as error:
                 cause = error.strerror if isinstance(error, OSError) else error

@@ -60,9 +60,7 @@ def write_export(bundle: Bundle, folder: Path, *, probes: bool = False) -> None:
             (staging / place).parent.mkdir(exist_ok=True)
             shutil.copyfile(source, staging / place)
         if variant and variant.files:
-            # Whoever loads it checks for themselves.
-            unchecked = variant.model_dump_json(exclude={"checked_on"}, indent=2)
-            (staging / _VARIANT).write_text(unchecked, "utf-8")
+            (staging / _VARIANT).write_text(variant.unchecked.model_dump_json(indent=2), "utf-8")
         (staging / "README.md").write_text(model_card(bundle.manifest), "utf-8")
         (staging / MANIFEST_FILE).write_text(bundle.manifest.model_dump_json(indent=2), "utf-8")
         for entry in sorted(staging.iterdir(), key=lambda path: path.name == MANIFEST_FILE):

@@ -41,11 +41,13 @@ def _paragraphs(manifest: Manifest, using: str) -> Iterator[str]:
     if record := manifest.training:
         counts = ", ".join(f"{n:,} {_text(part)}" for part, n in record.images.items() if n)
         yield f"Recipe {_text(record.recipe)}, seed {record.seed}. Images: {counts}."
-    else:
+    elif manifest.unrecorded_members:
         yield (
-            "The members were imported. What they learned from is not recorded, so it may "
+            "Some members were imported. What they learned from is not recorded, so it may "
             "include any images that are measured below."
         )
+    else:
+        yield "The members were trained for other versions, and then combined."
     yield "## Measured"
     rows = [
         (

@@ -62,6 +62,11 @@ class Variant(Record):
     def digests(self) -> set[str]:
         return {*self.files.values(), *filter(None, [self.probes])}
 
+    @property
+    def unchecked(self) -> Self:
+        """For another version or another owner, who must repeat the check before it serves."""
+        return self.model_copy(update={"checked_on": None})
+
     def __str__(self) -> str:
         verdict = "passed" if self.files else "failed its gate, and is not served"
         return f"{self.precision} ({self.method}) {verdict}: {self.drift}"

@@ -148,6 +148,11 @@ class Registry:
             version = queries.find_version(session, Reference(name, number))
             rows.move_alias(session, version, check_alias(alias), rollback=rollback)
 
+    def promote(self, version: Manifest) -> None:
+        """Make a version live, unless it is."""
+        if self.describe(version.name).aliases.get(LIVE) != version.version:
+            self.move_alias(version.name, LIVE, version.version)
+
     def remove_alias(self, name: str, alias: str) -> None:
         if check_alias(alias) == LIVE:
             raise ConflictError(f"{name}@{LIVE} can be moved, but not removed")

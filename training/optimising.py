@@ -6,21 +6,22 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
+from polyvote.arrays import Pixels
 from polyvote.calibration import MOST_CHECK_IMAGES
 from polyvote.ensemble import Ensemble
 from polyvote.fitting import Answered, fit_version
 from polyvote.manifest import Bundle, Manifest
-from polyvote.names import LIVE, Reference
+from polyvote.names import Reference
 from polyvote.options import EngineOptions, Mode
 from polyvote.probes import MAX_PROBES, save_probes
 from polyvote.pruning import Size, members_to_keep, rank_sizes
 from polyvote.record import Record
 from polyvote.replies import Failure
 from polyvote.variants import Variant
-from registry import Registry, StoredVersion, storage_errors
+from registry import Registry, storage_errors
 from training.datasets.splits import SET_ASIDE
 from training.progress import Progress
-from training.quantising import MOST_IMAGES, with_int8
+from training.quantising import MOST_IMAGES, attach_int8
 from training.unseen import Unseen, gather_unseen
 
 
@@ -62,23 +63,14 @@ def optimise(
         known = registry.placements(reference.name)
         unseen = gather_unseen(ensemble, bundle.learned_hashes(), data, known, progress)
     sizes, manifest = _refit(source, unseen, wishes)
-    changed, same_members = manifest is not source, manifest.members == source.members
-
     tuning, check = (unseen.pixels(part, MOST_IMAGES) for part in SET_ASIDE)
-    bundle = dataclasses.replace(bundle, manifest=manifest)
-    with storage_errors(registry.home), tempfile.TemporaryDirectory(dir=registry.home) as scratch:
-        if wishes.int8:
-            bundle = with_int8(bundle, tuning, check, Path(scratch), progress)
-        variant = bundle.variants.get("int8")
-        if same_members:
-            bundle = _share_variant(registry, stored, bundle, changed)
-        if not bundle.probes:
-            save_probes(tuning[:MAX_PROBES], probes := Path(scratch, "probes"))
-            bundle = dataclasses.replace(bundle, probes=probes)
-        made = registry.add_version(bundle, promote=wishes.promote) if changed else None
-    live = registry.describe(source.name).aliases.get(LIVE)
-    if wishes.promote and not made and live != source.version:
-        registry.move_alias(source.name, LIVE, source.version)
+    made = None if manifest is source else _register(registry, stored.bundle, manifest, tuning)
+    versions = [each for each in (made, source) if each and each.members == manifest.members]
+    try:
+        variant = attach_int8(registry, versions, tuning, check, progress) if wishes.int8 else None
+    finally:
+        if wishes.promote:
+            registry.promote(made or source)
     return Optimised(
         source=source.reference,
         images={part: len(found.targets) for part, found in unseen.parts.items()},
@@ -89,6 +81,14 @@ def optimise(
         new_version=made,
         variant=variant,
     )
+
+
+def _register(registry: Registry, old: Bundle, manifest: Manifest, held_out: Pixels) -> Manifest:
+    same = manifest.members == old.manifest.members
+    variants = {precision: each.unchecked for precision, each in old.variants.items() if same}
+    with storage_errors(registry.home), tempfile.TemporaryDirectory(dir=registry.home) as scratch:
+        save_probes(held_out[:MAX_PROBES], probes := Path(scratch, "probes"))
+        return registry.add_version(Bundle(manifest, old.files, probes, variants))
 
 
 def _refit(source: Manifest, unseen: Unseen, wishes: Wishes) -> tuple[list[Size], Manifest]:
@@ -109,18 +109,3 @@ def _refit(source: Manifest, unseen: Unseen, wishes: Wishes) -> tuple[list[Size]
     )
     own = {name: Answered(part.members[kept], part.targets) for name, part in parts.items()}
     return sizes, fit_version(bare, own, source.fusion.rule, mode)
-
-
-def _share_variant(registry: Registry, old: StoredVersion, new: Bundle, changed: bool) -> Bundle:
-    """Versions with the same members can use one variant. A failure never replaces a pass."""
-
-    def passed_on(variant: Variant) -> Variant:
-        # It was gated on the other version's answers, so this one checks before it serves.
-        return variant.model_copy(update={"checked_on": None}) if changed else variant
-
-    had, built = old.bundle.variants.get("int8"), new.variants.get("int8")
-    if built and (built.files or not (had and had.files)):
-        registry.attach(old.id, passed_on(built), new.files)
-        return new
-    kept = {precision: passed_on(each) for precision, each in old.bundle.variants.items()}
-    return dataclasses.replace(old.bundle, manifest=new.manifest, variants=kept)

@@ -2,18 +2,16 @@
 
 import dataclasses
 import math
-import tempfile
 import time
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, cast
 
-from polyvote.arrays import Pixels
 from polyvote.engines import REFERENCE
 from polyvote.hashes import hash_bytes
 from polyvote.images import Reading
 from polyvote.manifest import Manifest, TrainingRecord
-from polyvote.names import LIVE, Reference, check_name
+from polyvote.names import check_name
 from polyvote.options import Device
 from polyvote.variants import MIN_IMAGES
 from registry import Registry, storage_errors
@@ -27,7 +25,7 @@ from training.making import Making
 from training.material import Intake, Material, open_material
 from training.plans import plan_networks
 from training.progress import Progress
-from training.quantising import MOST_IMAGES, with_int8
+from training.quantising import MOST_IMAGES, attach_int8
 from training.recipes import Recipe
 from training.trainer import Blueprints, Trainer
 from training.workspace import open_workspace
@@ -89,31 +87,15 @@ def train(job: Job, registry: Registry, progress: Progress) -> Manifest:
         placements = dict(zip(material.dataset.file_hashes, material.dataset.parts, strict=True))
         manifest = registry.add_version(bundle, placements=placements)
     try:
-        # Last, so that stopping it loses nothing but the variant.
         if int8:
             deadline = job.started + (job.time_limit_s or math.inf) * (1 - _INT8_SHARE / 2)
-            _attach_int8(registry, manifest, tuning, check, progress, deadline)
+            if variant := attach_int8(registry, [manifest], tuning, check, progress, deadline):
+                progress.note(f"Variant {variant}.")
     finally:
         # Only now, or a running server would load the version without it.
-        if job.promote and registry.describe(job.name).aliases.get(LIVE) != manifest.version:
-            registry.move_alias(job.name, LIVE, manifest.version)
+        if job.promote:
+            registry.promote(manifest)
     return manifest
-
-
-def _attach_int8(
-    registry: Registry,
-    manifest: Manifest,
-    tuning: Pixels,
-    check: Pixels,
-    progress: Progress,
-    deadline: float,
-) -> None:
-    stored = registry.resolve(Reference(manifest.name, manifest.version))
-    with tempfile.TemporaryDirectory(dir=registry.home) as scratch:
-        built = with_int8(stored.bundle, tuning, check, Path(scratch), progress, deadline)
-        for variant in built.variants.values():
-            registry.attach(stored.id, variant, built.files)
-            progress.note(f"Variant {variant}.")
 
 
 def _make_room_for_int8(budget: Budget, seconds: float, progress: Progress) -> tuple[bool, Budget]:

@@ -11,13 +11,13 @@ import numpy as np
 from polyvote.arrays import Pixels
 from polyvote.ensemble import Ensemble
 from polyvote.errors import DataError
-from polyvote.evaluation import score
 from polyvote.files import read_file
 from polyvote.fitting import Answered
 from polyvote.hashes import hash_pixels
 from polyvote.preprocessing import Preprocessing
 from polyvote.question import Question
 from polyvote.replies import Failure
+from polyvote.scoring import score
 from polyvote.threads import map_ahead
 from training.datasets import Sample, list_samples
 from training.datasets.decoding import Image
@@ -49,11 +49,14 @@ def gather_unseen(
     """`known` maps files' hashes to the splits that `train` gave them."""
     manifest, listed = ensemble.manifest, list_samples(data).samples
     # With no record of what a member learned from, a train split is the likeliest answer.
-    unsure = manifest.unrecorded_members and any(sample.split == "val" for sample in listed)
-    barred = [s for s in listed if s.split == "test" or (unsure and s.split == "train")]
-    samples = [s for s in listed if not (s.split == "test" or (unsure and s.split == "train"))]
+    splits = ("train", "test") if manifest.unrecorded_members else ("test",)
+    barred = [sample for sample in listed if sample.split in splits]
+    samples = [sample for sample in listed if sample.split not in splits]
     if not samples:
-        raise DataError(f"{data} has only test images, and nothing is ever fitted to those")
+        raise DataError(
+            f"{data} has only {' and '.join(splits)} images, which nothing may be fitted to here; "
+            "add a val split, or give class folders of images that no member learned from"
+        )
     random.Random(0).shuffle(samples)
     most = min(
         _MOST_IMAGES, max(500, _MOST_PROBABILITIES // len(manifest.members) // len(manifest.labels))
@@ -61,7 +64,7 @@ def gather_unseen(
     scores = score(
         ensemble,
         [(sample.path, sample.label) for sample in samples],
-        learned | _pixel_hashes(ensemble, barred),
+        learned | _pixel_hashes(ensemble, barred, progress),
         Question(),
         partial(progress.update, "Scoring"),
         most,
@@ -80,19 +83,23 @@ def gather_unseen(
     if not all(parts.values()):
         raise DataError("the images that no member learned from are too few to divide in two")
     rows = {part: [image.slot for image in found] for part, found in parts.items()}
-    busy_ms = np.array([scores.timing.members[name] for name in manifest.member_names])
     return Unseen(
         parts={
             part: Answered(scores.members[:, at], scores.targets[at]) for part, at in rows.items()
         },
         paths={part: [image.sample.path for image in found] for part, found in parts.items()},
-        costs_ms=(busy_ms / len(scores.targets) / ensemble.choice.plan.workers).tolist(),
+        costs_ms=scores.costs_ms.tolist(),
         left_out=len(scores.left_out) + len(scores.targets) - len(images),
         failures=scores.failures,
         largest=max((m.preprocessing for m in manifest.members), key=lambda p: p.height * p.width),
     )
 
 
-def _pixel_hashes(ensemble: Ensemble, samples: Sequence[Sample]) -> set[str]:
+def _pixel_hashes(ensemble: Ensemble, samples: Sequence[Sample], progress: Progress) -> set[str]:
+    hashes = set()
     decoded = map_ahead(lambda sample: ensemble.decode(sample.path, Question())[0], samples)
-    return {hash_pixels(image[0]) for image in decoded if isinstance(image, tuple)}
+    for done, image in enumerate(decoded, 1):
+        progress.update("Reading the images to leave out", done, len(samples))
+        if isinstance(image, tuple):
+            hashes.add(hash_pixels(image[0]))
+    return hashes

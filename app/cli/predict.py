@@ -79,8 +79,7 @@ def predict(
 
     one_format(as_json, as_csv)
     images, question = find_images(paths), flags.question(top_k if as_json else None)
-    ensemble, _ = _load(version, options, home)
-    question.check(ensemble.manifest)
+    ensemble, _ = _load(version, question, options, home)
     stopwatch, timing, tally = Stopwatch(), Timing(), {True: 0, False: 0}
 
     def answers() -> Iterator["Prediction | Failure"]:
@@ -116,17 +115,17 @@ def evaluate(
     as_json: Json = False,
 ) -> None:
     """Measure a version on labelled images, leaving out any that a member learned from."""
-    from polyvote import evaluation
+    from polyvote import evaluation, scoring
     from training.datasets import list_samples
 
     check_report(report)
     listing = list_samples(data)
     labelled = [(sample.path, sample.label) for sample in listing.samples]
-    ensemble, bundle = _load(version, options, home)
+    ensemble, bundle = _load(version, flags.question(), options, home)
     with ProgressDisplay() as progress:
         on_progress = functools.partial(progress.update, "Evaluating")
         learned = bundle.learned_hashes()
-        scores = evaluation.score(ensemble, labelled, learned, flags.question(), on_progress)
+        scores = scoring.score(ensemble, labelled, learned, flags.question(), on_progress)
     result = evaluation.evaluate(ensemble, scores, flags.question())
     for note in listing.notes:
         say(note)
@@ -158,12 +157,18 @@ def evaluate(
         say(f"Wrote {report}.")
 
 
-def _load(version: str, options: EngineOptions, home: Home) -> tuple["Ensemble", "Bundle"]:
+def _load(
+    version: str, question: "Question", options: EngineOptions, home: Home
+) -> tuple["Ensemble", "Bundle"]:
+    from polyvote.answers import Judge
     from polyvote.ensemble import Ensemble
     from polyvote.names import Reference
 
     registry = home.registry()
     bundle = registry.resolve(Reference.parse(version)).bundle
+    question.check(bundle.manifest)
+    if note := Judge(bundle.manifest, question).assurance.note:
+        say(f"There are no prediction sets: {note}.")
     say(f"Loading {bundle.manifest.reference}; the first time, this includes a trial of engines.")
     ensemble = Ensemble(bundle, options, registry.home)
     say(f"It runs with {ensemble.choice.plan}: {ensemble.choice.reason}")

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import time
 from collections.abc import AsyncIterator
 
 from app.server.errors import RefusalError
@@ -15,6 +16,7 @@ from registry import HOW_TO_TRAIN, Registry, StoredVersion
 logger = logging.getLogger(__name__)
 
 _POLL_S = 0.25
+LINGER_S = 60
 
 
 class Routing:
@@ -23,6 +25,7 @@ class Routing:
     ) -> None:
         self._registry, self._residents, self._default = registry, residents, default
         self._routes: dict[Reference, int] = {}
+        self._superseded: set[int] = set()
         self._following: dict[Reference, asyncio.Task[None]] = {}
         self._switching = asyncio.Lock()  # never held during a load
         self._max_waiting, self._waiting = max_waiting, 0
@@ -101,6 +104,7 @@ class Routing:
             # A deleted version still serves its aliases until their new versions are ready.
             for deleted in loaded - {*current.values(), *self._routes.values()}:
                 self._residents.unload(deleted)
+            self._unload_superseded()
 
     def _follow(self, reference: Reference) -> asyncio.Task[None]:
         """One load in the background for each reference, however many wait for it."""
@@ -128,3 +132,18 @@ class Routing:
         self._routes[reference] = version_id
         if old is not None and old not in self._routes.values():
             self._residents.unload(old)
+        elif old is not None:
+            self._superseded.add(old)
+
+    def _unload_superseded(self) -> None:
+        """A version that an alias has left stays for those who ask by number, until they stop."""
+        wanted = {
+            version_id
+            for reference, version_id in self._routes.items()
+            if isinstance(reference.target, str) or reference == self._default
+        }
+        self._superseded &= self._residents.loaded.keys() - wanted
+        for version_id in self._superseded:
+            version = self._residents.loaded[version_id]
+            if version.idle and time.monotonic() - version.last_used > LINGER_S:
+                self._residents.unload(version_id)

@@ -2,6 +2,7 @@
 
 import argparse
 import gc
+import itertools
 import os
 import shutil
 import statistics
@@ -21,6 +22,7 @@ from benchmarks.work import count_operations
 from polyvote.engines import ENGINES
 from polyvote.engines.gpu.padding import BATCH_SIZES
 from polyvote.engines.trial import check_parity
+from polyvote.errors import EngineError
 from polyvote.manifest import Bundle, Manifest
 from polyvote.preprocessing import Preprocessing
 from polyvote.probes import synthetic_probes
@@ -44,7 +46,7 @@ def matrix_rate(device, dtype):
     return 2 * side**3 / seconds(lambda: (left @ right)[0, 0].item())
 
 
-def contest(networks, bundle, way, pixels, given):
+def contest(networks, bundle, way, pixels, given, engines):
     """Each rival's seconds for each batch size, or why there are none."""
     device, half = given.device, torch.float16 if given.device == "cuda" else torch.float32
     no_tf32 = torch.backends.cudnn.flags(enabled=True, allow_tf32=False)
@@ -54,7 +56,7 @@ def contest(networks, bundle, way, pixels, given):
         "baseline: eager PyTorch": partial(rivals.eager, networks, way, device, half),
         "baseline: default ONNX Runtime": partial(rivals.default_onnx_runtime, bundle, way, device),
     }
-    for name in given.engine or [name for name, place in ENGINES if place == device]:
+    for name in engines:
         entrants[name] = partial(rivals.polyvote, bundle, name, device)
     found = {}
     for name, enter in entrants.items():
@@ -72,7 +74,8 @@ def contest(networks, bundle, way, pixels, given):
 
 
 def report(title, found, work, peak):
-    best = np.min([times for name, times in found.items() if name.startswith("baseline")], axis=0)
+    baselines = [times for name, times in found.items() if name.startswith("baseline")]
+    best = np.min(baselines or [[np.nan] * len(BATCHES)], axis=0)
     rows = (
         [
             name,
@@ -100,15 +103,29 @@ def main(given, folder):
     )
     images = torch.from_numpy(way.normalise(pixels[:32])).to(device)
     made, files = {kind: [] for kind in given.kind or ["relu", "se"]}, {}
-    for count in sorted(given.members or [6, 18]):
-        for kind, own in made.items():
-            for seed in range(len(own), count):
-                path = folder / f"{kind}{seed}.onnx"
-                own.append(make_member(given.architecture, kind, seed, way, images, path))
-                files[own[-1][1].sha256] = path
-            networks, members = zip(*own, strict=True)
-            found = contest(networks, Bundle(Manifest.of(kind, members), files), way, pixels, given)
-            report(f"{count} {kind} members", found, count * count_operations(path), peak)
+    # TensorRT builds for minutes a member, so it gets what time the others leave.
+    names = given.engine or [
+        name for name, place in ENGINES if place == device and works(name, device)
+    ]
+    turns = [[name for name in names if (name == "tensorrt") == last] for last in (False, True)]
+    for engines, count, kind in itertools.product(
+        filter(None, turns), given.members or [6, 18], made
+    ):
+        for seed in range(len(own := made[kind]), count):
+            path = folder / f"{kind}{seed}.onnx"
+            own.append(make_member(given.architecture, kind, seed, way, images, path))
+            files[own[-1][1].sha256] = path
+        networks, members = zip(*own[:count], strict=True)
+        bundle = Bundle(Manifest.of(kind, members), files)
+        found = contest(networks, bundle, way, pixels, given, engines)
+        report(f"{count} {kind} members", found, count * count_operations(path), peak)
+
+
+def works(name, device):
+    try:
+        return ENGINES[name, device].precisions()
+    except EngineError as error:
+        print(f"{name} is not timed: {error}")
 
 
 def give_up(scratch):

@@ -22,6 +22,8 @@ from polyvote.options import EngineOptions
 
 REFERENCE_OPTIONS = EngineOptions(device="cpu", precision="fp32", engine="onnxruntime")
 
+_DRIVER = Path("/proc/driver/nvidia")
+_DECIDES_ANSWERS = {"fusion", "mode", "stopping", "calibration"}
 _TRIAL_TIMEOUT_S = 120
 _TRIAL_TIMEOUT_PER_MEMBER_S = 30
 _COMPILING_FACTOR = 10
@@ -87,7 +89,20 @@ def _gpu_files() -> list[Path]:
 def _memory(bundle: Bundle, options: EngineOptions, home: Path) -> Path:
     """Named after everything that the outcome of a trial depends on."""
     members = [member.id for member in bundle.manifest.members]
-    gpus = _gpu_files(), os.environ.get("CUDA_VISIBLE_DEVICES")
+    about = sorted(_DRIVER.glob("version")) + sorted(_DRIVER.glob("gpus/*/information"))
+    cards = [path.read_bytes().partition(b"\n")[0] for path in about]  # the release, and the models
+    # A variant is gated on the version's own answers.
+    answering = bundle.variants and bundle.manifest.model_dump(include=_DECIDES_ANSWERS)
+    gpus = _gpu_files(), cards, os.environ.get("CUDA_VISIBLE_DEVICES")
     probes = bundle.probes and bundle.probes.name
-    facts = members, probes, bundle.variants, options, usable_cores(), gpus, machine_key()
+    facts = (
+        members,
+        probes,
+        bundle.variants,
+        answering,
+        options,
+        usable_cores(),
+        gpus,
+        machine_key(),
+    )
     return home / "cache" / "plans" / f"{hash_bytes(repr(facts).encode())}.json"

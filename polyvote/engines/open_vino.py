@@ -49,7 +49,7 @@ class OpenVinoCpu(CpuEngine):
 def _compiled(slot: Slot, settings: dict[str, Any]) -> Any:
     # A static shape compiles to faster code, and serves wherever a call holds one image.
     shape = [1 if slot.max_images == 1 else -1, 3, slot.height, slot.width]
-    key = hash_bytes(repr((shape, settings, machine_key())).encode())[:16]
+    key = f"{machine_key()}-{hash_bytes(repr((shape, settings)).encode())[:16]}"
     # A copy is named by its own hash: OpenVINO would run a damaged one without a word.
     for path in slot.cache.glob(f"{key}-*") if slot.cache else ():
         if path.name == f"{key}-{hash_file(path)}":
@@ -65,6 +65,10 @@ def _compiled(slot: Slot, settings: dict[str, Any]) -> Any:
             atomic_write(slot.cache / f"{key}-{hash_bytes(content)}") as file,
         ):
             file.write(content)
+            # Those of other releases would pile up.
+            for path in slot.cache.glob("*-*-*"):
+                if not path.name.startswith(machine_key()):
+                    path.unlink()
     return compiled
 
 

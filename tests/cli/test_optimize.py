@@ -135,6 +135,8 @@ def test_test_and_training_images_are_never_fitted_to(cli, register, data, tmp_p
     shutil.copy(data / "red" / "0-0.png", tmp_path / "split" / "val" / "red" / "copy.png")
     result = cli("optimize", "c", "--data", tmp_path / "split", "--json").json()
     assert result["images"] == {"tuning": 6, "check": 6}
+    shutil.rmtree(tmp_path / "split" / "val")
+    assert "add a val split" in cli("optimize", "c", "--data", tmp_path / "split", fails=True).err
 
 
 def test_pruning_drops_the_member_that_misleads(cli, registry, data, tmp_path):

@@ -6,15 +6,17 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import onnxruntime
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from polyvote import Ensemble
-from polyvote.engines import ENGINES, Plan
+from polyvote.engines import ENGINES, Plan, Seat
 from polyvote.engines.gpu.cards import Turns
 from polyvote.engines.gpu.onnx_runtime import BoundOnnxRuntime
 from polyvote.engines.gpu.padding import BATCH_SIZES, _Padded
+from polyvote.engines.onnx_runtime import open_session
 from polyvote.engines.pool import MemberPool
 from polyvote.engines.trial import answers, run_trial
 from polyvote.errors import EngineError, LoadError
@@ -137,6 +139,52 @@ def test_auto_passes_over_an_engine_that_cannot_load(tmp_path, monkeypatch):
     choice = run_trial(slow_bundle(tmp_path), EngineOptions(device="cpu"), cores=1)
     assert (choice.plan.engine != "bound", choice.settled) == (True, False)
     assert "do not fit" in choice.reason
+
+
+class Opened:
+    """Notes the providers that are asked for, and then opens the model on the CPU."""
+
+    def __init__(self, monkeypatch):
+        self.providers = []
+        place = onnxruntime.OrtValue.ortvalue_from_numpy
+        monkeypatch.setattr(onnxruntime.OrtValue, "ortvalue_from_numpy", lambda x, *_: place(x))
+        monkeypatch.setattr(onnxruntime, "preload_dlls", lambda: None)
+        monkeypatch.setattr("polyvote.engines.gpu.onnx_runtime.gpu_names", lambda: ["A", "B"])
+        monkeypatch.setattr("polyvote.engines.gpu.onnx_runtime.open_session", self)
+
+    def __call__(self, model, providers, threads):
+        self.providers.append(providers)
+        if providers[0][1].get("enable_cuda_graph"):
+            raise RuntimeError("This session cannot use the graph capture feature")
+        session = open_session(model, ["CPUExecutionProvider"])
+        session.get_providers = lambda: [name for name, _ in providers]
+        return session
+
+
+def test_tensorrt_keeps_an_engine_for_each_card_and_precision(bundle, monkeypatch, tmp_path):
+    opened, member = Opened(monkeypatch), bundle.manifest.members[0]
+    seat = Seat("a", bundle.files[member.sha256], member.preprocessing, 3, cache=tmp_path / "cache")
+    engine = ENGINES["tensorrt", "cuda"]
+    for precision, card, sizes in [
+        ("fp16", 0, [1, 8]),
+        ("fp16", 0, [1]),
+        ("fp16", 1, [1]),
+        ("fp32", 1, [1]),
+    ]:
+        engine.open_card([seat], sizes, *engine.plans(precision, cores=1, members=1), card)
+    assert len(list(seat.cache.iterdir())) == 3
+    (first, options), (second, _), _ = opened.providers[-1]
+    assert (first, second) == ("TensorrtExecutionProvider", "CUDAExecutionProvider")
+    assert (options["trt_profile_max_shapes"], options["device_id"]) == ("image:64x3x16x16", 1)
+
+
+def test_a_member_that_allows_no_cuda_graph_loads_with_a_warning(bundle, monkeypatch, caplog):
+    opened, member = Opened(monkeypatch), bundle.manifest.members[0]
+    seat = Seat("a", bundle.files[member.sha256], member.preprocessing, 3)
+    engine = ENGINES["onnxruntime", "cuda"]
+    engine.open_card([seat], [1], *engine.plans("fp16", cores=1, members=1), 0)
+    assert [each[0][1]["enable_cuda_graph"] for each in opened.providers[-2:]] == [1, 0]
+    assert "member a has nodes that run on the CPU" in caplog.text
 
 
 def test_a_capture_waits_for_those_at_work_and_holds_the_next_back():

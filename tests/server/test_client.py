@@ -51,10 +51,14 @@ def test_a_busy_server_is_asked_again_when_it_says(client, server):
         for _ in range(2):
             others.submit(server.predict, *[picture(RED)] * 20, ensemble="slow")
         wait_for(lambda: server.metric("polyvote_queue_depth", ensemble="slow") == 2)
+        with pytest.raises(polyvote.ServerError, match="gave up waiting; overloaded"):
+            polyvote.Client(server.url, api_key="secret", patience_s=0).predict(
+                b"x", ensemble="slow"
+            )
         started = time.monotonic()
         assert client.predict(picture(BLUE), ensemble="slow")[0].label == "blue"
     refusals = server.metric("polyvote_refusals_total", code="overloaded")
-    assert 1 <= refusals <= time.monotonic() - started
+    assert 1 <= refusals - 1 <= time.monotonic() - started
 
 
 def test_what_is_not_an_images_fault_raises(client, server):

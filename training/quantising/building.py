@@ -1,7 +1,5 @@
 """Chooses each member's precision on the tuning split, and gates the result on the check split."""
 
-import dataclasses
-import math
 import time
 from collections import Counter
 from pathlib import Path
@@ -42,28 +40,10 @@ def passes_per_member(images: int) -> int:
     return 2 * (VIEWS + _TUNING_VIEWS) * min(images, MOST_IMAGES) + 4 * _CALIBRATION_IMAGES
 
 
-def with_int8(
-    bundle: Bundle,
-    tuning: Pixels,
-    check: Pixels,
-    folder: Path,
-    progress: Progress,
-    deadline: float = math.inf,
-) -> Bundle:
-    """The bundle with a variant, passed or failed, whose files lie in `folder`.
-
-    If there is nothing to put to the gate, it says why, and the bundle stays as it was.
-    """
-    try:
-        return _build(bundle, tuning, check, folder, progress, deadline)
-    except EngineError as error:
-        progress.note(f"No int8 variant was built: {error}.")
-        return bundle
-
-
-def _build(
+def build_int8(
     bundle: Bundle, tuning: Pixels, check: Pixels, folder: Path, progress: Progress, deadline: float
-) -> Bundle:
+) -> tuple[Variant, dict[str, Path]]:
+    """A variant, passed or failed, and its files. Raises `EngineError` if none can be gated."""
     if len(check) < MIN_IMAGES:
         raise EngineError(f"the gate needs {MIN_IMAGES} check images, and there are {len(check)}")
     if "int8" not in INT8.precisions():
@@ -79,12 +59,11 @@ def _build(
     drift = measure_drift(bundle.manifest, expected, found)
     variant = Variant(precision="int8", method=builder.method, drift=drift)
     if not variant.drift.passes:
-        return dataclasses.replace(bundle, variants={"int8": variant})
+        return variant, {}
     save_check(check, expected, probes := folder / "check")
     passed = {"files": builder.replaced, "probes": hash_file(probes), "checked_on": machine_key()}
     variant = variant.model_copy(update=passed)
-    files = {**builder.files, str(variant.probes): probes}
-    return dataclasses.replace(bundle, files=files, variants={"int8": variant})
+    return variant, {**builder.files, str(variant.probes): probes}
 
 
 class _Builder:
