@@ -111,6 +111,6 @@ def test_an_empty_registry_and_a_lost_server_are_explained(page, home):
         page.goto(empty.url)
         expect(page.get_by_role("dialog")).to_contain_text("This needs the API key")
         page.keyboard.type("key\n")
-        expect(page.locator("#empty")).to_contain_text("polyvote train")
+        expect(page.get_by_text("polyvote train")).to_be_visible()
     page.get_by_role("button", name="Look again").click()
     expect(page.get_by_role("alert")).to_contain_text("cannot be reached")

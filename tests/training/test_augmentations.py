@@ -50,10 +50,11 @@ def centres(planes):
 
 def moved_spot(name, kind, x, y, side=64):
     """Where a spot at (x, y) from the centre lands in each of many draws, as x + iy."""
-    image = np.zeros((side, side + 16, 3), np.uint8)
-    row, column = side // 2 + y, side // 2 + 8 + x
+    width = side if name == "turns" else side + 16
+    image = np.zeros((side, width, 3), np.uint8)
+    row, column = side // 2 + y, width // 2 + x
     image[row - 2 : row + 2, column - 2 : column + 2] = 255
-    return centres(made(repeated(image), name, kind)[..., 0]) - (side / 2 + 8 + 1j * side / 2)
+    return centres(made(repeated(image), name, kind)[..., 0]) - (width / 2 + 1j * side / 2)
 
 
 def span(values):
@@ -216,7 +217,7 @@ def test_the_sheet_has_a_captioned_column_for_each_image_and_shows_every_class(
 
 
 def test_bad_requests_are_explained():
-    with pytest.raises(InvalidInputError, match="none, flips, app1"):
+    with pytest.raises(InvalidInputError, match="none, flips, turns, app1"):
         augment(noisy(2), "app7", seed=1)
     with pytest.raises(InvalidInputError, match="at least one row"):
         contact_sheet(noisy(2), "none", seed=1, rows=0)

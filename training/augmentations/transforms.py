@@ -33,8 +33,9 @@ def _flips(image: Pixels, random: Generator) -> Pixels:
 
 
 def _turns(image: Pixels, random: Generator) -> Pixels:
-    """Any of the eight ways to lay a square down."""
-    return _flips(image.swapaxes(0, 1) if random.random() < 0.5 else image, random)
+    """Any of the eight ways to lay a square down. Another shape has only the four of `flips`."""
+    turned = random.random() < 0.5 and image.shape[0] == image.shape[1]
+    return _flips(image.swapaxes(0, 1) if turned else image, random)
 
 
 def _scale(image: Pixels, random: Generator) -> Pixels:
