@@ -11,18 +11,22 @@ from polyvote import Ensemble
 from polyvote.engines.choice import REFERENCE_OPTIONS
 from polyvote.exchange.exports import read_export
 from polyvote.names import Reference
+from polyvote.options import EngineOptions
 from registry import Registry
 from tests.support.models import RED, expected, picture
 
-RELEASES = sorted(Path(__file__).parent.glob("release-*"))
 
-
-@pytest.mark.parametrize("release", RELEASES, ids=lambda p: p.name)
-def test_a_registry_and_an_export_open_whole_and_answer_as_before(release, tmp_path):
+def restore(schema, tmp_path):
+    """The release's folder, and its registry."""
+    release = Path(__file__).with_name(f"release-schema-{schema}")
     home = Path(shutil.copytree(release / "home", tmp_path / "home"))
     with contextlib.closing(sqlite3.connect(home / "registry.db")) as database:
         database.executescript((home / "registry.sql").read_text())
-    registry = Registry(home)
+    return release, Registry(home)
+
+
+def test_schema_0001_opens_whole_and_answers_as_before(tmp_path):
+    release, registry = restore("0001", tmp_path)
     assert registry.describe("colours").aliases == {"live": 2}
     assert registry.placements("colours") == {"a" * 64: "check"}
     stored = registry.resolve(Reference("colours", 1)).bundle
@@ -34,3 +38,22 @@ def test_a_registry_and_an_export_open_whole_and_answer_as_before(release, tmp_p
         assert answer.probabilities == pytest.approx(expected(RED, (1, 2)), abs=1e-5)
     registry.add_version(stored)
     assert len(registry.members()) == 2  # their ids are the same as they were
+
+
+def test_schema_0003_keeps_its_calibration_and_its_int8_variant(tmp_path):
+    release, registry = restore("0003", tmp_path)
+    assert registry.describe("colours").aliases == {"live": 2}
+    stored = registry.resolve(Reference("colours")).bundle
+    recorded = {"red": 0.546031, "green": 0.312097, "blue": 0.141872}
+    for bundle in (stored, read_export(release / "export")):
+        for options, tolerance in (
+            (REFERENCE_OPTIONS, 1e-5),
+            (EngineOptions(precision="int8"), 0.02),
+        ):
+            with Ensemble(bundle, options) as ensemble:
+                [answer] = ensemble.predict(picture((140, 125, 100)))
+                assert ensemble.runtime.precision == options.precision
+            assert answer.probabilities == pytest.approx(recorded, abs=tolerance)
+            assert answer.prediction_set == ["red"]
+    registry.add_version(stored)
+    assert len(registry.members()) == 2
