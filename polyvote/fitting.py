@@ -3,12 +3,14 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
+import numpy as np
+
 from polyvote.arrays import Indices, Probabilities
 from polyvote.calibration import fit_calibration
 from polyvote.fusion import Fused, fit_fusion
 from polyvote.manifest import Manifest
 from polyvote.options import Mode
-from polyvote.quality.metrics import measure
+from polyvote.quality.metrics import Baseline, measure
 from polyvote.record import validating
 from polyvote.stopping import fit_stopping
 
@@ -45,4 +47,9 @@ def fit_version(
         for name, (probabilities, winners) in fused.items()
         if name != "tuning"
     }
-    return manifest.model_copy(update={"calibration": calibration, "metrics": metrics})
+    baseline = Baseline.measure(
+        np.concatenate([fused[name].winners for name in ("tuning", "check")]),
+        np.concatenate([parts[name].targets for name in ("tuning", "check")]),
+    )
+    found = {"calibration": calibration, "metrics": metrics, "baseline": baseline}
+    return manifest.model_copy(update=found)

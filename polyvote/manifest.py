@@ -18,7 +18,7 @@ from polyvote.limits import MAX_MEMBERS
 from polyvote.names import Digest, Name, distinct_names
 from polyvote.options import Mode
 from polyvote.preprocessing import Preprocessing
-from polyvote.quality.metrics import Metrics
+from polyvote.quality.metrics import Baseline, Metrics
 from polyvote.record import Record, validating
 from polyvote.stopping import Stopping
 from polyvote.system.threads import map_ahead
@@ -77,6 +77,8 @@ class TrainingRecord(Record):
     device: str
     precision: str
     seconds: float
+    skipped_labels: tuple[str, ...] = ()
+    """The data set's classes that were left out, as too small to learn."""
 
 
 class Manifest(Record):
@@ -95,7 +97,12 @@ class Manifest(Record):
     stopping: Stopping | None = None
     calibration: Calibration | None = None
     metrics: dict[Literal["check", "test"], Metrics] = Field(default_factory=dict)
+    baseline: Baseline | None = None
     training: TrainingRecord | None = None
+    fitted_from: Digest | None = None
+    """Of a text file that lists the hashes of the tuning and check images, a line each."""
+    groups: Digest | None = None
+    """Of a file that names the groups of the images used. Private, since groups are patients."""
 
     @classmethod
     def of(cls, name: str, members: Sequence[Member], rule: str = "mean") -> Self:
@@ -174,7 +181,13 @@ class Manifest(Record):
 
     @property
     def digests(self) -> set[str]:
-        return set().union(*(member.digests for member in self.members))
+        own = {digest for digest in (self.fitted_from, self.groups) if digest}
+        return own.union(*(member.digests for member in self.members))
+
+    @property
+    def guesses(self) -> bool:
+        """Whether it was found no better than guessing. Only a person may make such a one live."""
+        return bool(self.baseline and not self.baseline.beaten)
 
 
 @dataclass(frozen=True)
@@ -198,6 +211,7 @@ class Bundle:
         """Raise `DamagedFileError`, naming every file that is not what the manifest says."""
         members = reversed(self.manifest.members)
         owners = {digest: f"member {m.name}" for m in members for digest in m.digests}
+        owners |= dict.fromkeys(self.manifest.digests - owners.keys(), "its lists of images")
         self._verify(owners, "Import a good copy, or train again.")
 
     def verify_variant(self, precision: str, *, probes: bool = True) -> None:

@@ -94,12 +94,16 @@ class Registry:
     def add_version(
         self, bundle: Bundle, *, promote: bool = False, placements: Mapping[str, str] | None = None
     ) -> Manifest:
-        """Store a bundle under the next number. It goes live if asked to, or if it is the first."""
+        """Store a bundle under the next number. It goes live if asked to, or if it is the first.
+
+        One that is no better than guessing never does, and does not count as the first.
+        """
         with self._storage.changing():
             probes = self._storage.put_version(bundle)
             with self._database.writing() as session:
                 ensemble = rows.ensure_ensemble(session, bundle.manifest.name)
-                first = not queries.version_numbers(session, ensemble)
+                was_live = any(m.alias == LIVE for m in queries.alias_moves(session, ensemble))
+                first = not (was_live and queries.version_numbers(session, ensemble))
                 ensemble.last_version += 1
                 manifest = bundle.manifest.model_copy(update={"version": ensemble.last_version})
                 members = {
@@ -116,7 +120,7 @@ class Registry:
                 session.flush()
                 for variant in bundle.variants.values():
                     rows.set_variant(session, version, variant)
-                if first or promote:
+                if (first or promote) and not manifest.guesses:
                     rows.move_alias(session, version, LIVE, rollback=False)
                 rows.remember_placements(session, ensemble, placements or {})
         return manifest
@@ -168,8 +172,9 @@ class Registry:
             rows.move_alias(session, version, check_alias(alias), rollback=rollback)
 
     def promote(self, version: Manifest) -> None:
-        """Make a version live, unless it is."""
-        if self.describe(version.name).aliases.get(LIVE) != version.version:
+        """Make a version live, unless it is, or is no better than guessing."""
+        live = self.describe(version.name).aliases.get(LIVE)
+        if live != version.version and not version.guesses:
             self.move_alias(version.name, LIVE, version.version)
 
     def remove_alias(self, name: str, alias: str) -> None:

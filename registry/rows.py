@@ -1,5 +1,6 @@
 """Between the product's records and the tables' rows, inside a transaction."""
 
+import json
 from collections.abc import Mapping
 from datetime import UTC, datetime
 
@@ -38,6 +39,12 @@ class EnsembleEntry(Record):
 def read_manifest(row: VersionRow) -> Manifest:
     with validating(f"cannot read the manifest of version {row.number}"):
         return Manifest.model_validate_json(row.manifest)
+
+
+def own_files(manifest: str) -> set[str]:
+    """Those that are no member's. Nothing is validated, so any version can still be deleted."""
+    fields = json.loads(manifest)
+    return {digest for digest in (fields.get("fitted_from"), fields.get("groups")) if digest}
 
 
 def read_member(row: MemberRow) -> Member:

@@ -69,7 +69,7 @@ class Storage:
             if not all(bundle.files[digest].exists() for digest in owners):
                 self.check_store()
             return
-        places = [(self.files, digest) for digest in owners]
+        places = [(self.files, digest) for digest in bundle.manifest.digests]
         places += [place for variant in bundle.variants.values() for place in self._places(variant)]
         places += [(self._probes, bundle.probes.name)] if bundle.probes else []
         lacking = map_ahead(lambda place: place[0].lacks(place[1]), places)
@@ -121,6 +121,7 @@ class Storage:
     def doubt_version(self, session: Session, version: VersionRow) -> None:
         members = map(rows.read_member, version.members)
         self.files.doubt(digest for member in members for digest in member.digests)
+        self.files.doubt(rows.own_files(version.manifest))
         self._doubt_probes(session, version.probes)
         self.doubt_variants(session, version)
 
@@ -188,5 +189,6 @@ class Storage:
             variants = [rows.read_variant(row) for row in session.scalars(select(VariantRow))]
             used = {digest for member in rows.all_members(session) for digest in member.digests}
             used |= {digest for variant in variants for digest in variant.files.values()}
+            used = used.union(*map(rows.own_files, session.scalars(select(VersionRow.manifest))))
             images = [*session.scalars(select(VersionRow.probes)), *(v.probes for v in variants)]
         return used | {digest for digest in images if digest and probes}

@@ -7,6 +7,8 @@ from collections.abc import Iterable, Sequence
 from datetime import timedelta
 from typing import TYPE_CHECKING, Self
 
+from polyvote.errors import TrainingError
+
 if TYPE_CHECKING:
     from polyvote.manifest import Manifest
     from polyvote.quality.metrics import Metrics
@@ -69,13 +71,22 @@ def print_metrics(subject: str, metrics: "Metrics") -> None:
 
 def report_new_version(registry: "Registry", manifest: "Manifest", as_json: bool) -> None:
     live = registry.describe(manifest.name).aliases.get("live") == manifest.version
+    promotion = f"run `polyvote ensembles promote {manifest.reference}`"
     if as_json:
         print_json(dict(manifest) | {"live": live})
-        return
-    for part, metrics in manifest.metrics.items():
-        print_metrics(f"The {part} split", metrics)
-    promotion = f"; to serve it, run `polyvote ensembles promote {manifest.reference}`"
-    print(f"Registered {manifest.reference}{', which is live' if live else promotion}.")
+    else:
+        for part, metrics in manifest.metrics.items():
+            print_metrics(f"The {part} split", metrics)
+        status = (
+            ", which is live" if live else f"; to serve it, {promotion}" * (not manifest.guesses)
+        )
+        print(f"Registered {manifest.reference}{status}.")
+    if manifest.guesses:
+        raise TrainingError(
+            f"{manifest.reference} is no better than guessing, so it was not made live: "
+            f"{manifest.baseline}. Give training more time or more images, and check the labels. "
+            f"To serve it all the same, {promotion}."
+        )
 
 
 class ProgressDisplay:

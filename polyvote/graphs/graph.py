@@ -14,6 +14,7 @@ from polyvote.errors import EngineError
 from polyvote.preprocessing import Preprocessing
 
 _OPSET = 13  # the first that has a scale for each channel
+_WEIGHTED = {"Conv", "Gemm", "MatMul"}
 
 
 class Graph:
@@ -55,6 +56,21 @@ class Graph:
             and self.constants[node.input[1]].dtype == np.float32
             and not any(each.name == "group" and each.i > 1 for each in node.attribute)
         )
+
+    def stem(self) -> list[NodeProto]:
+        """The first weighted layer, with what leads to it and its activation and pooling.
+
+        Reduced precisions leave it in float32: its rounding errors pass through every other layer.
+        The last node's output is all that the rest reads. Empty if the graph has no such cut.
+        """
+        nodes = self.needed(self.nodes)
+        weighted = [index for index, node in enumerate(nodes) if node.op_type in _WEIGHTED]
+        for end in range(weighted[1], weighted[0], -1) if len(weighted) > 1 else ():
+            made = {self.inputs[0].name, *(name for node in nodes[:end] for name in node.output)}
+            read = {name for node in nodes[end:] for name in _all_inputs(node)}
+            if made & read == {nodes[end - 1].output[0]}:
+                return nodes[:end]
+        return []
 
     def add(self, value: NDArray[Any]) -> str:
         self.constants[name := f"polyvote/constant{len(self.constants)}"] = value

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,6 +14,7 @@ from polyvote.record import Record
 
 # Keeps the log loss finite where a rule gives the right class no share at all.
 _SMALLEST_PROBABILITY = 1e-7
+_SHUFFLES = 1999
 
 
 class MemberMetrics(Record):
@@ -28,6 +30,43 @@ class Metrics(Record):
     """Wilson's 95% interval."""
     log_loss: float
     members: tuple[MemberMetrics, ...]
+
+
+class Baseline(Record):
+    """A version beside always guessing the commonest class, on the tuning and check splits."""
+
+    images: int
+    accuracy: float
+    guessing_accuracy: float
+    p_value: float
+    """How often the same answers, given to the images at random, would do as well."""
+
+    @classmethod
+    def measure(cls, answers: Indices, targets: Indices) -> Self:
+        random, right = np.random.default_rng(0), (answers == targets).sum()
+        lucky = sum(
+            (random.permutation(answers) == targets).sum() >= right for _ in range(_SHUFFLES)
+        )
+        return cls(
+            images=len(targets),
+            accuracy=right / len(targets),
+            guessing_accuracy=np.bincount(targets).max() / len(targets),
+            p_value=(lucky + 1) / (_SHUFFLES + 1),
+        )
+
+    @property
+    def beaten(self) -> bool:
+        # With a handful of images nothing is significant, and no error at all is the best there is.
+        return self.accuracy == 1 or (
+            self.accuracy > self.guessing_accuracy and self.p_value <= 0.05
+        )
+
+    def __str__(self) -> str:
+        luck = ", and so small a lead may be luck" * (self.accuracy > self.guessing_accuracy)
+        return (
+            f"it gets {self.accuracy:.1%} of {self.images:,} held-out images right, where always "
+            f"guessing the commonest class gets {self.guessing_accuracy:.1%}{luck}"
+        )
 
 
 def measure(
