@@ -1,6 +1,7 @@
 """The registry's operations."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,7 +12,7 @@ from polyvote.manifest import Bundle, Manifest, Member
 from polyvote.names import LIVE, Reference, check_alias
 from polyvote.system.home import make_home
 from polyvote.variants import Variant
-from registry import queries, rows
+from registry import queries, rows, work_folders
 from registry.backends import Postgres, Sqlite
 from registry.database import Database, storage_errors
 from registry.rows import EnsembleEntry
@@ -43,6 +44,13 @@ class Registry:
         self._database = Database(Postgres(url) if url else Sqlite(home / "registry.db"))
         self._storage = Storage(home, self._database, sharing)
         self.tidy_cache()
+        work_folders.remove_abandoned_scratch(home)
+
+    @contextmanager
+    def scratch(self) -> Iterator[Path]:
+        """A temporary folder in the home. If its process is killed, the next command removes it."""
+        with storage_errors(self.home), work_folders.scratch_folder(self.home) as folder:
+            yield folder
 
     def check_store(self) -> None:
         """Raise now what storing files would, before the work of making them."""
