@@ -10,12 +10,21 @@ from typing import Any, NamedTuple, Protocol, Self
 from numpy.typing import NDArray
 
 from polyvote.arrays import Floats, Pixels
+from polyvote.engines.gpu.tensorrt import system_tensorrt
 from polyvote.hashes import hash_bytes
 from polyvote.preprocessing import Preprocessing
 from polyvote.record import Record
 from polyvote.system.machine import processor
 
-_PACKAGES = ("polyvote", "onnxruntime", "onnxruntime-gpu", "openvino", "tensorrt", "torch")
+_PACKAGES = (
+    "polyvote",
+    "onnxruntime",
+    "onnxruntime-gpu",
+    "openvino",
+    "tensorrt-cu13-libs",  # the library itself, which `tensorrt` only depends on
+    "tensorrt-cu12-libs",
+    "torch",
+)
 
 Inputs = Mapping[Preprocessing, NDArray[Any]]
 """The same images, staged once for each way of reading them."""
@@ -66,7 +75,7 @@ class Seat:
     preprocessing: Preprocessing
     classes: int
     rank: int = 0
-    """Its turn in adaptive mode."""
+    """Its position in the order of adaptive mode."""
     cache: Path | None = None
     """A folder of this file's own, for what an engine has compiled."""
 
@@ -120,4 +129,4 @@ class Engine(Protocol):
 def machine_key() -> str:
     """Changes with the processor and the engines' releases, which decide the kernels that run."""
     found = [[each.version for each in metadata.distributions(name=name)] for name in _PACKAGES]
-    return hash_bytes(repr((processor(), found)).encode())[:16]
+    return hash_bytes(repr((processor(), found, system_tensorrt())).encode())[:16]

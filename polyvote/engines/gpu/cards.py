@@ -1,39 +1,28 @@
-"""The GPUs of this machine, and what an engine must do with one."""
+"""Finds this machine's NVIDIA GPUs, on Linux, WSL2 and Windows."""
 
-import contextlib
 import ctypes
 import functools
 import os
 import sys
-import threading
-from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Protocol
+from typing import NamedTuple
 
-from polyvote.engines.interface import Inputs, Output
 from polyvote.hashes import hash_bytes
 
 _ROOT = Path("/")
 _WINDOWS = sys.platform == "win32"
+_CAPABILITY_ATTRIBUTES = 75, 76  # major and minor, from <cuda.h>
 
 LANES = 2
 """Input buffers of each size, so that one batch is uploaded while another runs."""
 
 
-class Card(Protocol):
-    """Some members on one device. All but `upload` is called from one thread of the card's own."""
+class Gpu(NamedTuple):
+    name: str
+    capability: tuple[int, int]
 
-    def warm(self, member: int, size: int) -> None:
-        """Run once at that batch size, to choose kernels and take memory."""
-
-    def capture(self, member: int, size: int) -> None:
-        """Record that run as a CUDA graph."""
-
-    def upload(self, lane: int, size: int, pixels: Inputs) -> None: ...
-
-    def compute(self, lane: int, size: int, members: Sequence[int]) -> list[Output]: ...
-
-    def close(self) -> None: ...
+    def __str__(self) -> str:
+        return f"{self.name} (compute capability {self.capability[0]}.{self.capability[1]})"
 
 
 def has_gpu_driver() -> bool:
@@ -84,45 +73,23 @@ def _nvml_names() -> list[bytes]:
 
 
 @functools.cache
-def gpu_names() -> tuple[str, ...]:
-    """Those that this process may use, by the driver's own account."""
+def visible_gpus() -> tuple[Gpu, ...]:
+    """Those that this process may use, in the order of their device ids. Initialises CUDA."""
     try:
         driver = ctypes.CDLL("nvcuda.dll" if _WINDOWS else "libcuda.so.1")
     except OSError:
         return ()
-    count = ctypes.c_int(0)
+    count, major, minor = ctypes.c_int(), ctypes.c_int(), ctypes.c_int()
     if driver.cuInit(0) == 0:
         driver.cuDeviceGetCount(ctypes.byref(count))
-    names = [ctypes.create_string_buffer(128) for _ in range(count.value)]
-    for number, name in enumerate(names):
-        driver.cuDeviceGetName(name, len(name), number)
-    return tuple(name.value.decode() for name in names)
+    gpus, name = [], ctypes.create_string_buffer(128)
+    for device_id in range(count.value):
+        driver.cuDeviceGetName(name, len(name), device_id)
+        for value, attribute in zip((major, minor), _CAPABILITY_ATTRIBUTES, strict=True):
+            driver.cuDeviceGetAttribute(ctypes.byref(value), attribute, device_id)
+        gpus.append(Gpu(name.value.decode(), (major.value, minor.value)))
+    return tuple(gpus)
 
 
-class Turns:
-    """While one version records a CUDA graph, another's allocations and copies would be errors."""
-
-    def __init__(self) -> None:
-        self._entry, self._left = threading.Lock(), threading.Condition()
-        self._users = 0
-
-    @contextlib.contextmanager
-    def shared(self) -> Iterator[None]:
-        with self._entry, self._left:
-            self._users += 1
-        try:
-            yield
-        finally:
-            with self._left:
-                self._users -= 1
-                self._left.notify_all()
-
-    @contextlib.contextmanager
-    def alone(self) -> Iterator[None]:
-        with self._entry:
-            with self._left:
-                self._left.wait_for(lambda: not self._users)
-            yield
-
-
-TURNS = Turns()
+def gpu_names() -> tuple[str, ...]:
+    return tuple(gpu.name for gpu in visible_gpus())

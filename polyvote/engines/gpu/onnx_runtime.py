@@ -1,21 +1,22 @@
 """ONNX Runtime on CUDA or TensorRT, with every buffer bound on the device."""
 
-import contextlib
-import ctypes
-import importlib
 import logging
 import warnings
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from polyvote.engines.gpu.cards import LANES, Card, gpu_names
-from polyvote.engines.gpu.engine import BATCH_SIZES, GpuEngine
+from polyvote.engines.gpu.cards import LANES, visible_gpus
+from polyvote.engines.gpu.engine import GpuEngine
+from polyvote.engines.gpu.session import DeviceSession
+from polyvote.engines.gpu.tensorrt import load_tensorrt
 from polyvote.engines.interface import Inputs, Output, Plan, Seat, machine_key
 from polyvote.engines.onnx_runtime import library, open_session
 from polyvote.errors import EngineError
 from polyvote.hashes import hash_bytes
+from polyvote.preprocessing import Preprocessing
 from polyvote.system.stopwatch import Stopwatch
 
 logger = logging.getLogger(__name__)
@@ -23,10 +24,12 @@ logger = logging.getLogger(__name__)
 _CPU, _CUDA, _TENSORRT = (f"{name}ExecutionProvider" for name in ("CPU", "CUDA", "Tensorrt"))
 _NO_GRAPH = -1
 
+_Provider = tuple[str, dict[str, Any]]
+_BoundRun = tuple[Any, Any]  # an InferenceSession and its IOBinding
+
 
 class BoundOnnxRuntime(GpuEngine):
-    def __init__(self, name: str, device: str) -> None:
-        self.name, self.device = name, device
+    library_name = "ONNX Runtime"
 
     def precisions(self) -> tuple[str, ...]:
         if self.device == "cuda":
@@ -35,133 +38,170 @@ class BoundOnnxRuntime(GpuEngine):
                     "this ONNX Runtime has no CUDA support; "
                     "install the `gpu` extra in place of `cpu`"
                 )
-            if not gpu_names():
-                raise EngineError("the driver shows no NVIDIA GPU")
+            self.supported_gpus()
         if self.name == "tensorrt":
-            with contextlib.suppress(ImportError):
-                importlib.import_module("tensorrt")  # pip's copy of the libraries
-            try:
-                ctypes.CDLL("libnvinfer.so.10")
-            except OSError as error:
-                raise EngineError("TensorRT 10 is not installed") from error
+            load_tensorrt()
         return "fp32", "fp16"
 
-    def open_card(
-        self, seats: Sequence[Seat], sizes: Sequence[int], plan: Plan, number: int
-    ) -> Card:
-        if self.device == "cuda":
-            library().preload_dlls()  # it does not find pip's CUDA libraries by itself
-        return _Card(seats, sizes, plan, number)
-
-
-class _Card:
-    def __init__(self, seats: Sequence[Seat], sizes: Sequence[int], plan: Plan, number: int):
+    def run_test_kernel(self, device_id: int) -> None:
         from polyvote.graphs.graph import normalising_model
 
-        self._plan, self._place = plan, (plan.device, number if plan.device == "cuda" else 0)
-        self._seats = seats
-        self._pixels: dict[tuple[int, int], dict[Any, Any]] = {}
-        self._fronts: dict[tuple[int, int], dict[Any, tuple[Any, Any]]] = {}
-        self._normalised: dict[tuple[Any, int], Any] = {}
-        for way in dict.fromkeys(seat.preprocessing for seat in seats):
-            front = self._open(normalising_model(way).SerializeToString(), self._providers(False))
-            for size in sizes:
-                floats = self._buffer((size, 3, way.height, way.width), np.float32)
-                self._normalised[way, size] = floats
-                for lane in range(LANES):
-                    pixels = self._buffer((size, way.height, way.width, 3), np.uint8)
-                    self._pixels.setdefault((lane, size), {})[way] = pixels
-                    binding = _bind(front, pixels, floats)
-                    self._fronts.setdefault((lane, size), {})[way] = front, binding
-        self._sessions = [self._open_member(seat) for seat in seats]
-        self._runs: dict[tuple[int, int], tuple[Any, Any]] = {}
+        library().preload_dlls()  # it does not find pip's CUDA libraries by itself
+        model = normalising_model(Preprocessing(height=8, width=8)).SerializeToString()
+        session = _open(model, [_cuda_provider(device_id), (_CPU, {})])
+        session.run(None, {"pixels": np.zeros((1, 8, 8, 3), np.uint8)})
 
-    def warm(self, member: int, size: int) -> None:
-        session = self._sessions[member]
-        floats = self._normalised[self._seats[member].preprocessing, size]
-        first = _bind(session, floats)
-        first.bind_output(session.get_outputs()[0].name, *self._place)
-        session.run_with_iobinding(first, _recording(_NO_GRAPH))
-        # That run has shown the output's shape. A graph needs it to stay at one address.
-        example = first.copy_outputs_to_cpu()[0]
-        output = self._buffer(example.shape, example.dtype)
-        self._runs[member, size] = _bind(session, floats, output), output
+    def open_device(
+        self, seats: Sequence[Seat], sizes: Sequence[int], plan: Plan, device_id: int
+    ) -> DeviceSession:
+        if self.device == "cuda":
+            library().preload_dlls()
+        return _OnnxRuntimeSession(seats, sizes, plan, device_id)
+
+
+class _OnnxRuntimeSession:
+    """A member is one inference session, or in fp16 two: its float32 stem, and then its body.
+
+    TF32 is set for a whole session, and it rounds as coarsely as fp16 does.
+    """
+
+    def __init__(self, seats: Sequence[Seat], sizes: Sequence[int], plan: Plan, device_id: int):
+        from polyvote.graphs.graph import normalising_model
+
+        self._seats, self._sizes, self._plan = seats, sizes, plan
+        self._device_id = device_id if plan.device == "cuda" else 0
+        self._pixels: dict[tuple[int, int], dict[Preprocessing, Any]] = defaultdict(dict)
+        self._normalisers: dict[tuple[int, int], list[_BoundRun]] = defaultdict(list)
+        self._normalised: dict[tuple[Preprocessing, int], Any] = {}
+        for preprocessing in dict.fromkeys(seat.preprocessing for seat in seats):
+            model = normalising_model(preprocessing).SerializeToString()
+            normaliser = _open(model, self._providers(), plan.threads)
+            height, width = preprocessing.height, preprocessing.width
+            for size in sizes:
+                floats = self._allocate((size, 3, height, width), np.float32)
+                self._normalised[preprocessing, size] = floats
+                for buffer_id in range(LANES):
+                    pixels = self._allocate((size, height, width, 3), np.uint8)
+                    self._pixels[buffer_id, size][preprocessing] = pixels
+                    binding = _bind(normaliser, pixels, floats)
+                    self._normalisers[buffer_id, size].append((normaliser, binding))
+        self._members = [self._open_member(seat) for seat in seats]
+        self._outputs: dict[object, Any] = {}
+        self._runs: dict[tuple[int, int], tuple[list[_BoundRun], Any]] = {}
+
+    def warm_up(self, member: int, size: int) -> None:
+        runs, tensor = [], self._normalised[self._seats[member].preprocessing, size]
+        for stage, session in enumerate(self._members[member]):
+            first = _bind(session, tensor)
+            first.bind_output(session.get_outputs()[0].name, self._plan.device, self._device_id)
+            session.run_with_iobinding(first, _run_options(_NO_GRAPH))
+            # That run has shown the output's shape. A graph needs it to stay at one address.
+            # Members run one at a time, so they can share the stems' large outputs.
+            example = first.copy_outputs_to_cpu()[0]
+            if (key := (stage, example.shape, example.dtype)) not in self._outputs:
+                self._outputs[key] = self._allocate(example.shape, example.dtype)
+            runs.append((session, _bind(session, tensor, self._outputs[key])))
+            tensor = self._outputs[key]
+        self._runs[member, size] = runs, tensor
 
     def capture(self, member: int, size: int) -> None:
         self._run(member, size)
 
-    def upload(self, lane: int, size: int, pixels: Inputs) -> None:
-        for way, buffer in self._pixels[lane, size].items():
-            buffer.update_inplace(np.ascontiguousarray(pixels[way]))
+    def upload(self, buffer_id: int, size: int, pixels: Inputs) -> None:
+        for preprocessing, buffer in self._pixels[buffer_id, size].items():
+            buffer.update_inplace(np.ascontiguousarray(pixels[preprocessing]))
 
-    def compute(self, lane: int, size: int, members: Sequence[int]) -> list[Output]:
-        for front, binding in self._fronts[lane, size].values():
-            front.run_with_iobinding(binding)
+    def compute(self, buffer_id: int, size: int, members: Sequence[int]) -> list[Output]:
+        for normaliser, binding in self._normalisers[buffer_id, size]:
+            normaliser.run_with_iobinding(binding)
         return [self._run(member, size) for member in members]
 
     def close(self) -> None:
-        for held in (self._runs, self._fronts, self._pixels, self._normalised, self._sessions):
+        for held in (self._runs, self._normalisers, self._pixels, self._normalised, self._outputs):
             held.clear()
+        self._members.clear()
 
     def _run(self, member: int, size: int) -> Output:
-        stopwatch, (binding, output) = Stopwatch(), self._runs[member, size]
-        self._sessions[member].run_with_iobinding(binding, _recording(size))
+        stopwatch, (runs, output) = Stopwatch(), self._runs[member, size]
+        for session, binding in runs:
+            session.run_with_iobinding(binding, _run_options(size))
         return Output(output.numpy().copy(), stopwatch.ms)
 
-    def _buffer(self, shape: Sequence[int], dtype: Any) -> Any:
-        return library().OrtValue.ortvalue_from_numpy(np.zeros(shape, dtype), *self._place)
+    def _allocate(self, shape: Sequence[int], dtype: Any) -> Any:
+        zeros = np.zeros(shape, dtype)
+        return library().OrtValue.ortvalue_from_numpy(zeros, self._plan.device, self._device_id)
 
-    def _open_member(self, seat: Seat) -> Any:
-        if self._plan.engine == "tensorrt":  # it turns layers to fp16 itself
-            return self._open(str(seat.path), [self._tensorrt(seat), *self._providers(False)])
-        model = _in_fp16(seat) if self._plan.precision == "fp16" else str(seat.path)
+    def _open_member(self, seat: Seat) -> list[Any]:
+        from polyvote.engines.gpu.stem import split_after_stem
+
+        on_tensorrt, fp16 = self._plan.engine == "tensorrt", self._plan.precision == "fp16"
+        sessions = []
+        model: str | bytes = str(seat.path)
+        if fp16:
+            stem, body = split_after_stem(seat.path)
+            if stem is not None:
+                sessions.append(self._open_on_cuda(seat, stem.SerializeToString(), fp16=False))
+            # TensorRT turns layers to fp16 itself.
+            model = (body if on_tensorrt else _to_fp16(body)).SerializeToString()
+        if on_tensorrt:
+            providers = [self._tensorrt_provider(seat), *self._providers()]
+            return [*sessions, _open(model, providers, self._plan.threads)]
+        return [*sessions, self._open_on_cuda(seat, model, fp16=fp16)]
+
+    def _open_on_cuda(self, seat: Seat, model: str | bytes, *, fp16: bool) -> Any:
         try:
-            return self._open(model, self._providers(True))
+            return _open(model, self._providers(fp16=fp16, cuda_graph=True), self._plan.threads)
         except Exception as error:
             if "graph capture" not in str(error):
                 raise
         logger.warning("member %s has nodes that run on the CPU, and so no CUDA graph", seat.name)
-        return self._open(model, self._providers(False))
+        return _open(model, self._providers(fp16=fp16), self._plan.threads)
 
-    def _open(self, model: str | bytes, providers: list[tuple[str, dict[str, Any]]]) -> Any:
-        session = open_session(model, providers, self._plan.threads)
-        # Where a provider fails to start, ONNX Runtime only logs it and goes on with the next.
-        if session.get_providers()[0] != providers[0][0]:
-            name = "TensorRT" if providers[0][0] == _TENSORRT else "CUDA"
-            raise EngineError(
-                f"{name} did not start; it needs an NVIDIA GPU, driver 580 or newer, "
-                "CUDA 13 and cuDNN 9"
-            )
-        return session
+    def _providers(self, *, fp16: bool = False, cuda_graph: bool = False) -> list[_Provider]:
+        cuda = _cuda_provider(self._device_id, fp16=fp16, cuda_graph=cuda_graph)
+        return [cuda, (_CPU, {})] if self._plan.device == "cuda" else [(_CPU, {})]
 
-    def _providers(self, graphs: bool) -> list[tuple[str, dict[str, Any]]]:
-        cuda = {
-            "device_id": self._place[1],
-            # "DEFAULT" is cuDNN's slow fallback, whatever its name suggests.
-            "cudnn_conv_algo_search": "HEURISTIC",
-            "arena_extend_strategy": "kSameAsRequested",
-            "prefer_nhwc": int(self._plan.precision == "fp16"),
-            "enable_cuda_graph": int(graphs),
-        }
-        return [(_CUDA, cuda), (_CPU, {})] if self._plan.device == "cuda" else [(_CPU, {})]
+    def _tensorrt_provider(self, seat: Seat) -> _Provider:
+        """With no explicit shape profile: given one, it refuses a graph that it has to partition.
 
-    def _tensorrt(self, seat: Seat) -> tuple[str, dict[str, Any]]:
-        from polyvote.graphs.graph import input_name
-
-        name, way = input_name(seat.path), seat.preprocessing
-        ends = {"min": BATCH_SIZES[0], "opt": BATCH_SIZES[-1], "max": BATCH_SIZES[-1]}
-        options: dict[str, Any] = {
-            f"trt_profile_{end}_shapes": f"{name}:{size}x3x{way.height}x{way.width}"
-            for end, size in ends.items()
-        }
-        options["trt_fp16_enable"] = self._plan.precision == "fp16"
+        It takes each partition's range of shapes from the warm-up instead (onnxruntime#17007).
+        """
+        version = load_tensorrt()
+        options: dict[str, Any] = {"trt_fp16_enable": self._plan.precision == "fp16"}
         if seat.cache:
             # TensorRT does not notice that a cached engine was built for something else.
-            built_for = options, machine_key(), gpu_names()[self._place[1]]
+            shape = self._sizes[-1], seat.preprocessing.height, seat.preprocessing.width
+            built_for = options, shape, visible_gpus()[self._device_id], version, machine_key()
             folder = seat.cache / f"tensorrt-{hash_bytes(repr(built_for).encode())[:16]}"
             folder.mkdir(parents=True, exist_ok=True)
             options |= {"trt_engine_cache_enable": True, "trt_engine_cache_path": str(folder)}
-        return _TENSORRT, options | {"device_id": self._place[1]}
+            options |= {"trt_timing_cache_enable": True, "trt_timing_cache_path": str(folder)}
+        return _TENSORRT, options | {"device_id": self._device_id}
+
+
+def _cuda_provider(device_id: int, *, fp16: bool = False, cuda_graph: bool = False) -> _Provider:
+    return _CUDA, {
+        "device_id": device_id,
+        # "DEFAULT" is cuDNN's slow fallback, whatever its name suggests.
+        "cudnn_conv_algo_search": "HEURISTIC",
+        "arena_extend_strategy": "kSameAsRequested",
+        "prefer_nhwc": int(fp16),
+        # Turning it off rules out tensor cores for every data type, fp16 too.
+        "use_tf32": int(fp16),
+        "enable_cuda_graph": int(cuda_graph),
+    }
+
+
+def _open(model: str | bytes, providers: list[_Provider], threads: int = 1) -> Any:
+    wanted = providers[0][0]
+    session = open_session(model, providers, threads)
+    # Where a provider fails to start, ONNX Runtime only logs it and goes on with the next.
+    if session.get_providers()[0] != wanted:
+        raise EngineError(
+            f"{'TensorRT' if wanted == _TENSORRT else 'CUDA'} did not start; it needs an NVIDIA "
+            "GPU, driver 580 or newer, CUDA 13 and cuDNN 9"
+        )
+    return session
 
 
 def _bind(session: Any, source: Any, target: Any = None) -> Any:
@@ -172,19 +212,14 @@ def _bind(session: Any, source: Any, target: Any = None) -> Any:
     return binding
 
 
-def _recording(graph_id: int) -> Any:
+def _run_options(graph_id: int) -> Any:
     options = library().RunOptions()
     options.add_run_config_entry("gpu_graph_id", str(graph_id))
     return options
 
 
-def _in_fp16(seat: Seat) -> bytes:
-    import onnx
+def _to_fp16(model: Any) -> Any:
     from onnxruntime.transformers.float16 import convert_float_to_float16
 
-    from polyvote.graphs.graph import Graph
-
-    plain = Graph(onnx.load(seat.path, "protobuf")).to_model()
     with warnings.catch_warnings(action="ignore"):
-        content: bytes = convert_float_to_float16(plain, keep_io_types=True).SerializeToString()
-    return content
+        return convert_float_to_float16(model, keep_io_types=True)

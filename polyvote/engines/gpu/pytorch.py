@@ -3,30 +3,39 @@
 import importlib.util
 from collections.abc import Sequence
 
-from polyvote.engines.gpu.cards import Card, gpu_names
+from polyvote.engines.gpu.cards import visible_gpus
 from polyvote.engines.gpu.engine import GpuEngine
+from polyvote.engines.gpu.session import DeviceSession
 from polyvote.engines.interface import Plan, Seat
 from polyvote.errors import EngineError
 
 
 class CompiledPyTorch(GpuEngine):
-    name = "torch"
+    library_name = "PyTorch"
 
     def __init__(self, device: str) -> None:
-        self.device = device
+        super().__init__("torch", device)
 
     def precisions(self) -> tuple[str, ...]:
         if not importlib.util.find_spec("torch"):
             raise EngineError("PyTorch is not installed; it comes with the `train` extra")
         if self.device == "cpu":
             return ("fp32",)
-        if not gpu_names():
-            raise EngineError("the driver shows no NVIDIA GPU")
+        if visible_gpus():  # importing PyTorch takes seconds
+            from polyvote.engines.torch_card.card import require_cuda_build
+
+            require_cuda_build()
+        self.supported_gpus()
         return "fp32", "fp16"
 
-    def open_card(
-        self, seats: Sequence[Seat], sizes: Sequence[int], plan: Plan, number: int
-    ) -> Card:
-        from polyvote.engines.torch_card.card import TorchCard
+    def run_test_kernel(self, device_id: int) -> None:
+        from polyvote.engines.torch_card.card import run_test_kernel
 
-        return TorchCard(seats, sizes, plan, number)
+        run_test_kernel(device_id)
+
+    def open_device(
+        self, seats: Sequence[Seat], sizes: Sequence[int], plan: Plan, device_id: int
+    ) -> DeviceSession:
+        from polyvote.engines.torch_card.card import TorchSession
+
+        return TorchSession(seats, sizes, plan, device_id)

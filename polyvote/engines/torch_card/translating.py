@@ -16,6 +16,7 @@ from onnx import NodeProto, helper
 from torch import Tensor, fx
 from torch.fx.experimental import _config as shape_config
 
+from polyvote.engines.gpu.stem import split_after_stem
 from polyvote.engines.torch_card.operators import ELEMENTWISE, OTHERS
 from polyvote.engines.torch_card.rewriting import defer_biases, fuse_relus
 from polyvote.errors import EngineError
@@ -28,15 +29,26 @@ shape_config.use_duck_shape = False
 _Step = tuple[str, tuple[tuple[str, Any], ...], tuple[int | None, ...]]
 
 
-def translate(path: Path, device: torch.device, dtype: torch.dtype) -> fx.GraphModule:
-    source = Graph(onnx.load(path, "protobuf"))
+def translate(path: Path, device: torch.device, dtype: torch.dtype) -> torch.nn.Module:
+    """A network that takes float32 images. Its stem stays in float32, whatever the `dtype`."""
+    if dtype == torch.float32:
+        return _translate(onnx.load(path, "protobuf"), device, dtype)
+    stem, body = split_after_stem(path)
+    body.graph.value_info.extend(body.graph.input)  # a shortcut is fused only if its shape is known
+    first = [] if stem is None else [_translate(stem, device, torch.float32)]
+    return torch.nn.Sequential(*first, _translate(body, device, dtype))
+
+
+def _translate(model: onnx.ModelProto, device: torch.device, dtype: torch.dtype) -> fx.GraphModule:
+    source = Graph(model)
     source.nodes = source.needed(source.nodes)
     if unknown := {node.op_type for node in source.nodes} - ELEMENTWISE.keys() - OTHERS.keys():
         raise EngineError(f"it has no translation of {', '.join(sorted(unknown))}")
     fuse_relus(source)
     defer_biases(source)
-    holder, graph, readers = torch.nn.Module(), fx.Graph(), source.readers()
-    values: dict[str, Any] = {source.inputs[0].name: graph.placeholder("images"), "": None}
+    module, graph, readers = torch.nn.Module(), fx.Graph(), source.readers()
+    images = graph.call_method("to", (graph.placeholder("images"), dtype))
+    values: dict[str, Any] = {source.inputs[0].name: images, "": None}
     buffers = (f"constant{number}" for number in itertools.count())
 
     def argument(name: str, dtype: torch.dtype) -> Any:
@@ -47,7 +59,7 @@ def translate(path: Path, device: torch.device, dtype: torch.dtype) -> fx.GraphM
         tensor = torch.tensor(constant, dtype=dtype, device=device)
         if tensor.dim() == 4:
             tensor = tensor.contiguous(memory_format=torch.channels_last)
-        holder.register_buffer(buffer := next(buffers), tensor)
+        module.register_buffer(buffer := next(buffers), tensor)
         return graph.get_attr(buffer)
 
     for elementwise, group in itertools.groupby(source.nodes, lambda n: n.op_type in ELEMENTWISE):
@@ -70,7 +82,7 @@ def translate(path: Path, device: torch.device, dtype: torch.dtype) -> fx.GraphM
         call = graph.call_function(_kernel_for(nodes, taken, kept, dtype, device), arguments)
         values |= {name: fx.Proxy(call)[index].node for index, name in enumerate(kept)}  # type: ignore[index]
     graph.output(values[source.outputs[0]])
-    return fx.GraphModule(holder, graph)
+    return fx.GraphModule(module, graph)
 
 
 def _attributes(node: NodeProto) -> dict[str, Any]:
