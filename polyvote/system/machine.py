@@ -5,6 +5,7 @@ import ctypes
 import functools
 import math
 import platform
+import subprocess
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -12,7 +13,7 @@ import psutil
 
 CGROUP_ROOT = Path("/sys/fs/cgroup")
 OWN_CGROUP = Path("/proc/self/cgroup")
-
+CPUINFO = Path("/proc/cpuinfo")
 
 _allotted_cores, _neighbours = math.inf, 1
 
@@ -70,10 +71,23 @@ def _cgroup_settings(name: str, root: Path, own: Path) -> Iterator[list[str]]:
 @functools.cache
 def processor() -> str:
     """The processor's model and instruction sets, which decide what kernels an engine picks."""
-    cpuinfo = Path("/proc/cpuinfo")
-    lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
-    wanted = {line for line in lines if line.startswith(("model name", "flags", "Features"))}
-    return "\n".join([platform.machine(), *sorted(wanted)])
+    if platform.system() == "Linux":
+        lines = CPUINFO.read_text().splitlines() if CPUINFO.exists() else []
+        fields = "model name", "flags", "CPU implementer", "CPU part", "Features"
+        facts = sorted({line for line in lines if line.startswith(fields)})
+    else:
+        import numpy as np  # not above: its BLAS reads the thread settings as it is imported
+
+        extensions = np.show_config(mode="dicts")["SIMD Extensions"].get("found", [])
+        facts = [f"model name: {_model_name()}", f"flags: {' '.join(extensions)}"]
+    return "\n".join([platform.machine(), *facts])
+
+
+def _model_name() -> str:
+    if platform.system() == "Darwin":  # where `platform.processor()` is only "arm" or "i386"
+        command = "/usr/sbin/sysctl", "-n", "machdep.cpu.brand_string"
+        return subprocess.check_output(command, text=True).strip()
+    return platform.processor()
 
 
 def return_freed_memory() -> None:
