@@ -1,7 +1,9 @@
 """DICOM: stored values in the units of the modality. Display windows are left out of it."""
 
 import io
+import re
 import zlib
+from dataclasses import replace
 from typing import Any
 
 import imagecodecs
@@ -28,14 +30,26 @@ _CODECS: dict[str, Any] = {
     **dict.fromkeys(uid.JPEGLSTransferSyntaxes, imagecodecs.jpegls_decode),
     **dict.fromkeys(uid.JPEG2000TransferSyntaxes, imagecodecs.jpeg2k_decode),
 }
+# For data without a meta group, by whether its VRs are implicit and it is little-endian.
+_PLAIN_SYNTAXES: dict[tuple[bool | None, bool | None], uid.UID] = {
+    (True, True): uid.ImplicitVRLittleEndian,
+    (False, True): uid.ExplicitVRLittleEndian,
+    (False, False): uid.ExplicitVRBigEndian,
+}
+_JPEG_COLOUR_MARKER = re.compile(rb"\xff\xe0..JFIF|\xff\xee..Adobe", re.DOTALL)
+_JPEG_START_OF_SCAN = b"\xff\xda"
 
 
 class Dicom(Source):
     def __init__(self, data: bytes, reading: Reading) -> None:
+        if data[128:132] != b"DICM":
+            data = data.removeprefix(b"DICM")
         _check_inflated_size(data)
-        self.dataset = dataset = pydicom.dcmread(io.BytesIO(data))
+        self.dataset = dataset = pydicom.dcmread(io.BytesIO(data), force=True)
+        if not dataset.file_meta.get("TransferSyntaxUID"):
+            dataset.file_meta.TransferSyntaxUID = _PLAIN_SYNTAXES[dataset.original_encoding]
         if not any(name in dataset for name in _PIXEL_ELEMENTS):
-            kind = uid.UID(dataset.file_meta.MediaStorageSOPClassUID)
+            kind = uid.UID(dataset.file_meta.get("MediaStorageSOPClassUID") or dataset.SOPClassUID)
             if dataset and "Rows" not in dataset and "Image" not in kind.name:
                 raise ImageError("not_an_image", f"the DICOM file holds no image: {kind.name:.80}")
             raise EOFError("its pixel data is missing")
@@ -64,7 +78,27 @@ class Dicom(Source):
         if self.form == "PALETTE COLOR":
             rgb = apply_color_lut(samples[..., 0], dataset)[..., :3]
             return Raster.stored((rgb >> 8 if rgb.max() > 255 else rgb).astype(np.uint8), 3)
-        bits = self.bits
+        padded = _find_padding(samples, dataset)
+        if not padded.any():
+            return self._in_modality_units(samples)
+        outside = np.asarray(padded.all(axis=(0, 3)))
+        raster = self._in_modality_units(self._fill_padding(samples, padded, outside))
+        return replace(raster, padding=outside)
+
+    def _fill_padding(
+        self, samples: NDArray[Any], padded: NDArray[np.bool], outside: NDArray[np.bool]
+    ) -> NDArray[Any]:
+        """Replace padding with values that move neither the range nor a projection's maximum."""
+        real = samples[~padded]
+        if not real.size:
+            return np.zeros_like(samples)
+        is_negative = (self.form == "MONOCHROME1") != (_rescaling(self.dataset)[0] < 0)
+        filled = np.where(padded, real.max() if is_negative else real.min(), samples)
+        filled[:, outside] = np.quantile(real, 0.5, method="lower")
+        return filled
+
+    def _in_modality_units(self, samples: NDArray[Any]) -> Raster:
+        header, dataset, bits = self.header, self.dataset, self.bits
         if dataset.get("ModalityLUTSequence") and not header.is_8bit:
             samples = apply_modality_lut(samples, dataset)
             bits = dataset.ModalityLUTSequence[0].LUTDescriptor[2]
@@ -82,7 +116,12 @@ class Dicom(Source):
         # A buffer of the declared size refuses a frame that claims to be larger.
         frame_bytes = header.width * header.height * dataset.SamplesPerPixel * header.sample_bytes
         numbered = zip(range(header.slices), frames, strict=True)
-        samples = np.stack([codec(frame, out=bytearray(frame_bytes)) for _, frame in numbered])
+        samples = np.stack(
+            [
+                codec(frame, out=bytearray(frame_bytes), **self._colour_options(frame))
+                for _, frame in numbered
+            ]
+        )
         samples = samples.astype(f"{'i' if self.is_signed else 'u'}{header.sample_bytes}")
         unused = 8 * samples.itemsize - self.bits
         samples = samples << unused >> unused  # Extends the sign, which JPEG knows nothing of.
@@ -92,6 +131,30 @@ class Dicom(Source):
         ):
             samples = convert_color_space(samples, "YBR_FULL", "RGB")
         return np.asarray(samples)
+
+    def _colour_options(self, frame: bytes) -> dict[str, str]:
+        """libjpeg assumes YCbCr where no marker says otherwise, but there the label decides."""
+        if self.form != "RGB" or self.dataset.file_meta.TransferSyntaxUID != uid.JPEGExtended12Bit:
+            return {}
+        if _JPEG_COLOUR_MARKER.search(frame, 0, frame.find(_JPEG_START_OF_SCAN)):
+            return {}
+        return {"colorspace": "RGB", "outcolorspace": "RGB"}
+
+
+def _find_padding(samples: NDArray[Any], dataset: Dataset) -> NDArray[np.bool]:
+    """Which stored grey samples only fill the rectangle around the field of view."""
+    is_float = samples.dtype.kind == "f"
+    prefix = {4: "Float", 8: "DoubleFloat"}[samples.itemsize] if is_float else ""
+    value = dataset.get(f"{prefix}PixelPaddingValue")
+    if value is None or dataset.SamplesPerPixel != 1:
+        return np.zeros((), np.bool)
+    limit = dataset.get(f"{prefix}PixelPaddingRangeLimit")
+    ends = np.array([value, value if limit is None else limit])
+    if np.isnan(ends).any():
+        return np.asarray(np.isnan(samples))
+    if not is_float:  # Writers confuse the signed and unsigned forms of these 16-bit elements.
+        ends = ends.astype(f"{samples.dtype.kind}2")
+    return np.asarray((samples >= ends.min()) & (samples <= ends.max()))
 
 
 def _rescaling(dataset: Dataset) -> tuple[float, float]:
@@ -113,7 +176,7 @@ def _rescaling(dataset: Dataset) -> tuple[float, float]:
 def _check_inflated_size(data: bytes) -> None:
     """A deflated file hides its header, and pydicom would inflate it without limit."""
     file = io.BytesIO(data)
-    filereader.read_preamble(file, force=False)
+    filereader.read_preamble(file, force=True)
     meta = filereader.read_dataset(
         file, False, True, stop_when=lambda tag, *_: tag.group != _META_GROUP
     )

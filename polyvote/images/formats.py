@@ -29,6 +29,11 @@ class _Format:
         return cast(_Decoder, getattr(importlib.import_module(f"polyvote.images.{module}"), name))
 
 
+_DICOM_WITHOUT_PREAMBLE = (
+    rb"(DICM)?\x02\0[\0-\x03\x10]\0(UL|OB|UI|.\0\0\0)"
+    rb"|\x08\0[\0\x01\x05\x08\x12\x16]\0(CS|UL|DA|UI|.\0\0\0)"
+    rb"|\0\x08\0[\0\x01\x05\x08\x12\x16](CS|UL|DA|UI)"
+)
 _FORMATS = (
     # First, since the preamble of a DICOM file may imitate any other format.
     _Format("DICOM", ".dcm .dicom", rb".{128}DICM", "dicom.Dicom"),
@@ -38,13 +43,14 @@ _FORMATS = (
     _Format("WebP", ".webp", rb"RIFF....WEBP", "pillow.WebP"),
     _Format("AVIF", ".avif", rb"....ftyp(....){0,8}avi[fs]", "pillow.Avif"),
     _Format("HEIC", ".heic .heif .hif", rb"....ftyp(he[iv][cxms]|m[is]f1)", "heic.Heic"),
-    _Format("BMP", ".bmp", rb"BM.{12}[\x0c\x28\x34\x38\x40\x6c\x7c]\0\0\0", "pillow.Bmp"),
+    _Format("BMP", ".bmp", rb"BM.{12}[\x0c\x28\x34\x38\x40\x6c\x7c]\0\0\0", "bmp.open_bmp"),
     _Format("GIF", ".gif", rb"GIF8[79]a", "pillow.Gif"),
+    # Without its preamble, a file starts with the meta group or with the first group of data.
+    _Format("DICOM", "", _DICOM_WITHOUT_PREAMBLE, "dicom.Dicom"),
 )
 # Images all the same, so their owners are told to convert them.
 _OTHER_FORMATS = {
     "camera raw": rb"II\*\0....CR\x02|IIR[OS]|IIU\0|FUJIFILMCCD-RAW|....ftypcrx ",
-    "headerless DICOM": rb"\x08\0[\0\x01\x05\x08]\0(CS|UL|.\0\0\0)",
     "JPEG 2000": rb"\0\0\0\x0cjP  |\xff\x4f\xff\x51",
     "JPEG XL": rb"\0\0\0\x0cJXL |\xff\x0a",
     "Netpbm": rb"P[1-6]\s+(#|\d+\s+\d)",
@@ -95,5 +101,5 @@ def _recognise(data: bytes) -> _Format:
     for name, signature in _OTHER_FORMATS.items():
         if re.match(signature, data, re.DOTALL):
             raise ImageError("unsupported", f"{name} files are not read; convert to TIFF or PNG")
-    names = ", ".join(known.name for known in _FORMATS)
+    names = ", ".join(dict.fromkeys(known.name for known in _FORMATS))
     raise ImageError("not_an_image", f"the file is not an image: it is none of {names}")

@@ -12,9 +12,10 @@ from polyvote.images.source import Header, Source
 class Heic(Source):
     def __init__(self, data: bytes, reading: Reading) -> None:
         self.file = pi_heif.open_heif(data, convert_hdr_to_8bit=True)
-        # Pictures of another size than the primary one are previews or stereo views.
-        if (count := sum(image.size == self.file.size for image in self.file)) > 1:
-            raise ImageError("multi_page", f"the file holds {count} pictures; send one of them")
+        # A still names its primary picture. Any others are previews or stereo views.
+        count = sum(image.size == self.file.size for image in self.file)
+        if count > 1 and self.file.mimetype.endswith("-sequence"):
+            raise ImageError("multi_page", f"the file is a sequence of {count} pictures; send one")
         width, height = self.file.size
         channels = Image.getmodebands(self.file.mode)
         is_8bit = ";16" not in self.file.mode

@@ -5,7 +5,6 @@ from typing import ClassVar
 
 from PIL import (
     AvifImagePlugin,
-    BmpImagePlugin,
     GifImagePlugin,
     Image,
     ImageFile,
@@ -77,10 +76,6 @@ class Gif(PillowSource):
 
 class Avif(PillowSource):
     plugin = AvifImagePlugin.AvifImageFile
-
-
-class Bmp(PillowSource):
-    plugin = BmpImagePlugin.BmpImageFile
 
 
 class WebP(PillowSource):

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from polyvote.errors import ImageError
+from polyvote.images.defects import brightest_sample, find_extremes, max_defects, over_channels
 from polyvote.images.reading import IntensityRange, Reading, SampleKind
 
 _CAMERA_DEPTHS = (8, 10, 12, 14, 16, 20, 24, 32, 64)
@@ -24,6 +25,7 @@ class Raster:
     full_scale: IntensityRange | None  # black and white, where the sample type implies them
     opacity: NDArray[np.float32] | None = None  # [height, width, 1], from 0 to 1
     premultiplied: bool = False
+    padding: NDArray[np.bool] | None = None  # [height, width]: outside the picture, shown black
 
     @classmethod
     def of(cls, decoded: "Image.Image | Raster") -> "Raster":
@@ -84,10 +86,11 @@ class Raster:
             return samples[0, ...]
         return np.asarray(samples.max(0) if reading.stack == "max" else samples.mean(0, np.float64))
 
-    def show(self, reading: Reading, window: IntensityRange | None) -> Image.Image:
-        """An L or RGB image in which the ends of `window` are black and white."""
-        values = self.project(reading)
-        low, high = window or self.full_scale or (float(values.min()), float(values.max()))
+    def show(
+        self, values: NDArray[Any], reading: Reading, window: IntensityRange | None
+    ) -> Image.Image:
+        """The projected `values` as L or RGB, with the ends of `window` as black and white."""
+        low, high = window or self.full_scale or find_extremes(values)
         # Writers often label a fourth dye as alpha. Whoever picks channels knows better.
         opacity = None if reading.channels else self.opacity
         height, width, channels = values.shape
@@ -100,6 +103,8 @@ class Raster:
                 ink = levels if self.premultiplied else levels * opacity[band]
                 levels = np.minimum(ink + (1 - opacity[band]), 1)
             pixels[band, :, :channels] = np.rint(levels * 255)
+        if self.padding is not None:
+            pixels[self.padding] = 0
         return Image.fromarray(pixels[..., 0] if channels == 1 else pixels)
 
 
@@ -115,6 +120,21 @@ def _full_scale(samples: NDArray[Any], bits: int | None) -> IntensityRange | Non
         return None
     # A depth equal to the container's says nothing: 12-bit cameras write "16 bits" too.
     if bits is None or bits == 8 * samples.itemsize:
-        used = int(samples.max()).bit_length()
-        bits = next(depth for depth in _CAMERA_DEPTHS if depth >= used)
+        bits = _depth_in_use(samples)
     return 0, peak(samples.dtype, bits)
+
+
+def _depth_in_use(samples: NDArray[Any]) -> int:
+    """The smallest depth that holds all unsigned samples but hot pixels."""
+    depth = _depth_of(samples.max())
+    if depth == _CAMERA_DEPTHS[0]:
+        return depth
+    plane = over_channels(np.maximum, samples.max(axis=0))
+    next_smaller = _CAMERA_DEPTHS[_CAMERA_DEPTHS.index(depth) - 1]
+    if np.count_nonzero(plane >= 1 << next_smaller) > max_defects(plane.size):
+        return depth
+    return _depth_of(brightest_sample(plane))
+
+
+def _depth_of(value: int) -> int:
+    return next(depth for depth in _CAMERA_DEPTHS if depth >= int(value).bit_length())

@@ -10,6 +10,7 @@ from polyvote.images.intensity import Intensities, find_intensities
 from polyvote.images.raster import Raster
 from polyvote.images.reading import IntensityRange, Reading, check_range
 from polyvote.images.source import Size
+from polyvote.images.units import check_units
 from polyvote.limits import MAX_PIXELS
 
 _DEFAULT_READING = Reading()
@@ -59,9 +60,10 @@ def read_picture(
         if isinstance(decoded, Image.Image) and not (window or reading.channels):
             return _on_white(decoded)
         raster = Raster.of(decoded)
-        picture = raster.show(reading, window)
-        if not is_8bit and reading.sample_kind not in (None, raster.kind):
-            _check_units(picture, reading)
+        values = raster.project(reading)
+        picture = raster.show(values, reading, window)
+        if not is_8bit:
+            check_units(values, raster.kind, picture, reading)
         return picture
 
 
@@ -83,17 +85,6 @@ def _window_of_copy(reading: Reading, stated_range: IntensityRange | None) -> In
         return None
     low, high = np.subtract(reading.intensity_range, stated_range[0]) * 255 / np.ptp(stated_range)
     return low, high
-
-
-def _check_units(picture: Image.Image, reading: Reading) -> None:
-    """Samples of another type than in training that show only as black and white were rescaled."""
-    levels = np.asarray(picture)
-    if ((levels > 1) & (levels < 255)).mean() < 0.01:
-        raise ImageError(
-            "intensity_mismatch",
-            f"the ensemble learned from {reading.sample_kind} samples in the range "
-            f"{reading.intensity_range}, and this file is in other units; send the original",
-        )
 
 
 def _on_white(image: Image.Image) -> Image.Image:

@@ -12,6 +12,18 @@ IntensityRange = tuple[float, float]
 SampleKind = Literal["integer", "float"]
 
 
+class TrainingLevels(Record):
+    """How far the training files' values went, so that files like them are never refused.
+
+    floor, highlight: the lowest 1st and the highest 99th percentile of any file.
+    faint_spans: the least and greatest contrast of files so faint as to seem in other units.
+    """
+
+    floor: float
+    highlight: float
+    faint_spans: tuple[float, float] | None = None
+
+
 class Reading(Record):
     """How an ensemble turns stored samples into 8-bit RGB.
 
@@ -20,6 +32,7 @@ class Reading(Record):
     channels: the zero-based channels to show as grey (one) or as red, green and blue.
     stack: how the slices of a stack are projected onto one picture.
     sample_kind: what the range was fitted on, unless that was a mixture.
+    training_levels: what tells a dark or bright file from one in other units.
     """
 
     intensity_range: IntensityRange | None = None
@@ -27,6 +40,7 @@ class Reading(Record):
     channels: Annotated[tuple[NonNegativeInt, ...], Field(min_length=1, max_length=3)] | None = None
     stack: Literal["max", "mean"] | None = None
     sample_kind: SampleKind | None = None
+    training_levels: TrainingLevels | None = None
 
     @field_validator("intensity_range")
     @classmethod

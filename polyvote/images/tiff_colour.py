@@ -39,7 +39,8 @@ class Colouring:
         is_one_page = stored_channels == page.samplesperpixel
         if self.form == PHOTOMETRIC.PALETTE and not is_one_page:
             self.form = PHOTOMETRIC.MINISBLACK  # ImageJ's palette only tints a channel on screen.
-        if self.form not in _COLOUR_SAMPLES or page.tags.valueof("InkSet", 1) != 1:
+        has_other_inks = self.form == PHOTOMETRIC.SEPARATED and page.tags.valueof("InkSet", 1) != 1
+        if self.form not in _COLOUR_SAMPLES or has_other_inks:
             raise NotImplementedError(f"its photometric form is {self.form!r}")
         self.stored_colours = _COLOUR_SAMPLES[self.form]
         extras = stored_channels - self.stored_colours

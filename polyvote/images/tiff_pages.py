@@ -5,24 +5,30 @@ import math
 import re
 from contextlib import suppress
 
+import numpy as np
 from tifffile import COMPRESSION, TIFF, TiffFile, TiffPageSeries
 
 from polyvote.errors import ImageError
+from polyvote.images.ome import own_metadata
 from polyvote.images.quiet import raise_logged_errors
 
 MAX_PAGES = 10_000
 # Writers pad even a tiny image to a whole tile of their usual size.
 _USUAL_TILE_PIXELS = 4096 * 4096
+_USUAL_STRIP_ROWS = 512
+# Their decoders refuse data that is longer than expected, where the others stop early.
+_EXACT_SIZE_CODECS = (COMPRESSION.ADOBE_DEFLATE, COMPRESSION.DEFLATE, COMPRESSION.PACKBITS)
 
 
 def find_series(data: bytes) -> list[TiffPageSeries]:
     """The pictures or stacks in the file, all of one form, without previews and masks."""
-    # These options keep tifffile from looking on the disk for files that the metadata names.
-    file = TiffFile(io.BytesIO(data), _multifile=False, is_mmstack=False, is_ndtiff=False)
+    file = _open(data)
     if not file.pages:
         raise EOFError("it has no pages")
     if _has_too_many_pages(file):
         raise ImageError("too_large", f"the file is over the limit of {MAX_PAGES:,} pages")
+    if file.ome_metadata and (own := own_metadata(file.ome_metadata, len(file.pages))):
+        file = _open(data, own)
     # Counting pages also finds any break in their chain. A lone page speaks for itself, whereas
     # the shape that tifffile once noted in it outlives cropping by other programs.
     if len(file.pages) == 1 and '"truncated"' not in file.pages.first.description:
@@ -32,6 +38,12 @@ def find_series(data: bytes) -> list[TiffPageSeries]:
     found = [each for each in levels if not (each.keyframe.is_reduced or each.keyframe.is_mask)]
     if not found:
         raise NotImplementedError("it holds only previews")
+    # A child of a page is a preview too, whether or not it is flagged as one.
+    main = [each for each in found if not each.keyframe.is_subifd]
+    if main and all(
+        each.keyframe.size < main[0].keyframe.size for each in found if each.keyframe.is_subifd
+    ):
+        found = main
     forms = {(each.shape, each.keyframe.hash) for each in found}
     if len(forms) > 1 or (len(found) > 1 and file.is_ome):
         raise ImageError("multi_page", f"the file holds {len(found)} separate images; send one")
@@ -55,6 +67,28 @@ def check_embedded_images(series: TiffPageSeries, data: bytes) -> None:
         for offset, count in zip(page.dataoffsets, page.databytecounts, strict=True):
             if count:
                 decode(data[offset : offset + count], out=buffer, **options)
+
+
+def has_padded_last_strip(series: TiffPageSeries, data: bytes) -> bool:
+    """Whether compressed data goes on below the last row, as if the last strip were a whole one."""
+    first = series.keyframe
+    if first.is_tiled or first.compression not in _EXACT_SIZE_CODECS:
+        return False
+    rows = first.tags.valueof("RowsPerStrip", first.imagelength)
+    if not (used := first.imagelength % rows) or rows > max(first.imagelength, _USUAL_STRIP_ROWS):
+        return False
+    samples = first.imagewidth * first.shaped[-1]
+    row_bytes = math.ceil(samples * np.max(first.bitspersample) / 8)
+    start, decode = first.dataoffsets[-1], TIFF.DECOMPRESSORS[first.compression]
+    strip = decode(data[start : start + first.databytecounts[-1]], out=rows * row_bytes)
+    return bool(len(strip) > used * row_bytes)
+
+
+def _open(data: bytes, ome_metadata: str | None = None) -> TiffFile:
+    # These options keep tifffile from looking on the disk for files that the metadata names.
+    return TiffFile(
+        io.BytesIO(data), omexml=ome_metadata, _multifile=False, is_mmstack=False, is_ndtiff=False
+    )
 
 
 def _has_too_many_pages(file: TiffFile) -> bool:

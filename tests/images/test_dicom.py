@@ -1,9 +1,13 @@
+import io
+
+import imagecodecs
 import numpy as np
+import pydicom
 import pytest
 from PIL import Image
-from pydicom import Dataset, uid
+from pydicom import Dataset, encaps, uid
 
-from polyvote.images import Reading
+from polyvote.images import Reading, measure_intensity, read_image
 from tests.images.files import (
     GREY,
     RGB,
@@ -82,3 +86,67 @@ def test_deflated_file_is_not_inflated_without_limit(monkeypatch):
     assert_refused(
         dicom(RGB, "RGB", syntax=uid.DeflatedExplicitVRLittleEndian), "too_large", "1,000"
     )
+
+
+def padded_scan(corner, dtype, form="MONOCHROME2", **padding):
+    samples = (GREY.astype(np.uint16) * 7 + 100).astype(dtype)
+    samples[8:, 8:40] = corner
+    dataset = pydicom.dcmread(io.BytesIO(dicom(samples, form)))
+    for name, value in padding.items():
+        dataset.add_new(f"PixelPadding{name}", "SS" if value < 0 else "US", value)
+    return rewritten(dataset)
+
+
+def rewritten(dataset, **options):
+    file = io.BytesIO()
+    dataset.save_as(file, **options)
+    return file.getvalue()
+
+
+@pytest.mark.parametrize(
+    ("corner", "dtype", "padding"),
+    [
+        (-2000, "i2", {"Value": -2000}),
+        (-2000, "i2", {"Value": 63536}),
+        (30000, "i2", {"Value": 30000}),
+        (65535, "u2", {"Value": 65535}),
+        (np.arange(-3000, -2968), "i2", {"Value": -3000, "RangeLimit": -2000}),
+        (np.arange(60000, 60032), "u2", {"Value": 65535, "RangeLimit": 60000}),
+    ],
+)
+@pytest.mark.parametrize("form", ["MONOCHROME1", "MONOCHROME2"])
+def test_padding_is_black_and_takes_no_contrast(corner, dtype, padding, form):
+    data = padded_scan(corner, dtype, form, **padding)
+    expected = read_image(padded_scan(1000, dtype, form)).copy()
+    expected[8:, 8:40] = 0
+    assert_shows(data, expected, within=0)
+    measured = measure_intensity(data, Reading())
+    assert measured.high - measured.low == pytest.approx(255 * 7, rel=0.15)
+
+
+def test_slice_of_nothing_but_padding_is_black():
+    assert_shows(dicom(np.full((8, 8), 7, np.uint16), PixelPaddingValue=7), np.zeros((8, 8)))
+
+
+@pytest.mark.parametrize("syntax", LOSSLESS[:4], ids=lambda syntax: syntax.keyword)
+@pytest.mark.parametrize("cut", [128, 132])
+def test_file_without_its_preamble(syntax, cut):
+    assert_shows(dicom(deepen(GREY), syntax=syntax)[cut:], GREY)
+
+
+@pytest.mark.parametrize("syntax", [*LOSSLESS[:2], uid.ExplicitVRLittleEndian])
+def test_file_without_its_meta_group(syntax):
+    data = dicom(deepen(GREY, 12), syntax=syntax)
+    assert_shows(data[144 + int.from_bytes(data[140:144], "little") :], GREY)
+
+
+@pytest.mark.parametrize("syntax", [uid.JPEGBaseline8Bit, uid.JPEGExtended12Bit])
+def test_jpeg_labelled_rgb(syntax):
+    dataset = pydicom.dcmread(io.BytesIO(dicom(RGB, "RGB", syntax=syntax)))
+    assert_shows(rewritten(dataset), RGB, within=10)  # Its JFIF marker overrules the label.
+    frame = imagecodecs.jpeg8_encode(
+        RGB, level=100, colorspace="YCbCr", outcolorspace="YCbCr", subsampling="444"
+    )
+    after_jfif = 4 + int.from_bytes(frame[4:6])
+    dataset.PixelData = encaps.encapsulate([frame[:2] + frame[after_jfif:]])
+    assert_shows(rewritten(dataset), RGB, within=4)

@@ -80,5 +80,12 @@ def test_reads_heic(mode, samples, expected):
     assert_shows(heic(samples, mode=mode), expected, within=8)
 
 
-def test_heic_burst_is_refused():
-    assert_refused(heic(RGB, 255 - RGB), "multi_page", "2 pictures")
+@pytest.mark.parametrize("primary", [0, 1])
+def test_spatial_heic_is_read_as_its_primary_picture(primary):
+    views = RGB, 255 - RGB
+    assert_shows(heic(*views, primary_index=primary), views[primary], within=8)
+
+
+def test_heic_sequence_is_refused():
+    data = heic(RGB, 255 - RGB)
+    assert_refused(data[:8] + b"hevc" + data[12:], "multi_page", "2 pictures")

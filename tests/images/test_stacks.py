@@ -87,3 +87,34 @@ def test_colour_stack():
 )
 def test_unrelated_pictures_are_never_projected(data):
     assert_refused(data, "multi_page", reading=Reading(stack="max"))
+
+
+def micro_manager(planes, *files):
+    """One of the `files` of an acquisition with three slices at each position."""
+    images = "".join(
+        f'<Image ID="Image:{position}"><Pixels DimensionOrder="XYZCT" Type="uint8" SizeX="12" '
+        'SizeY="10" SizeZ="3" SizeC="1" SizeT="1">'
+        + "".join(
+            f'<TiffData FirstZ="{z}" IFD="{3 * files[:position].count(name) + z}" PlaneCount="1">'
+            f'<UUID FileName="{name}.ome.tif">urn:uuid:{name}</UUID></TiffData>'
+            for z in range(3)
+        )
+        + "</Pixels></Image>"
+        for position, name in enumerate(files)
+    )
+    xml = f'<OME xmlns="http://www.openmicroscopy.org/Schemas/OME/2016-06">{images}</OME>'
+    imagej = (270, "s", 0, f"ImageJ=1.53\nimages={3 * len(files)}\nslices=3\nframes=2\n")
+    first = planes[0], {"description": xml, "extratags": [imagej]}
+    return tiff(first, *planes[1:], metadata=None)
+
+
+@pytest.mark.parametrize("reading", [Reading(), Reading(stack="max")])
+def test_two_positions_in_one_file_are_called_separate_images(reading):
+    data = micro_manager([*ZYX, *ZYX], "both", "both")
+    assert_refused(data, "multi_page", "2 separate images", reading)
+
+
+def test_one_position_is_read_without_the_files_of_the_others():
+    data = micro_manager(ZYX, "first", "second")
+    assert_refused(data, "multi_page", "3 slices")
+    assert_shows(data, ZYX.max(0), Reading(stack="max"))

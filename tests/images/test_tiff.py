@@ -5,6 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
+from polyvote.images import Reading
 from tests.images.files import (
     ALPHA,
     GREY,
@@ -164,3 +165,48 @@ def test_strip_cannot_hold_a_larger_image_than_the_header_declares():
     strip = imagecodecs.png_encode(np.zeros((1000, 1000), np.uint8))
     data = tiff(iter([strip]), shape=GREY.shape, dtype=np.uint8, compression="png")
     assert_refused(data, "truncated")
+
+
+def fax_page(seed):
+    """Runs of every length, from speckle to more than the longest code stands for."""
+    random = np.random.default_rng(seed)
+    changes = random.random((60, 2700)) < np.geomspace(1e-4, 0.5, 60)[:, None]
+    return random.permutation(np.cumsum(changes, axis=1) % 2 == 0)
+
+
+@pytest.mark.parametrize(
+    ("compression", "tags"),
+    [
+        ("tiff_ccitt", {}),
+        ("group3", {}),
+        ("group3", {292: 5}),
+        ("group4", {}),
+        ("group4", {262: 0, 266: 2, 278: 7}),
+    ],
+)
+def test_fax_pages(compression, tags):
+    first, second = fax_page(0), fax_page(1)
+    options = {"compression": compression, "tiffinfo": tags}
+    assert_shows(saved(first, "TIFF", **options), first * 255, within=0)
+    both = saved(first, "TIFF", save_all=True, append_images=[Image.fromarray(second)], **options)
+    assert_shows(both, (first | second) * 255, Reading(stack="max"), within=0)
+
+
+@pytest.mark.parametrize("pixels", [GREY, RGB], ids=["grey", "rgb"])
+@pytest.mark.parametrize("encode", [ENCODINGS["u1"], deepen], ids=["8", "16"])
+@pytest.mark.parametrize("compression", ["deflate", "lzw", "packbits"])
+def test_last_strip_may_be_a_whole_one(pixels, encode, compression):
+    data = tiff(encode(pixels), compression=compression, rowsperstrip=16, metadata=None)
+    assert_shows(retagged(data, ImageLength=HEIGHT - 5), pixels[:-5], within=0)
+
+
+def test_child_images_are_passed_over():
+    assert_shows(tiff((RGB, {"subifds": 2}), RGB[:9, :7], GREY[:5, :20]), RGB, within=0)
+
+
+def test_ink_set_matters_only_for_inks():
+    inks = [(332, "H", 1, 2)]
+    assert_shows(tiff(RGB, extratags=inks), RGB, within=0)
+    assert_refused(
+        tiff(np.dstack([RGB, GREY]), photometric="separated", extratags=inks), "unsupported"
+    )
