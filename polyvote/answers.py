@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from polyvote.arrays import Probabilities
-from polyvote.calibration import disagreement_share, entropy
+from polyvote.calibration import disagreement_share, entropy, prediction_sets
 from polyvote.errors import PolyvoteError
 from polyvote.fusion import Fused
 from polyvote.manifest import Manifest
@@ -24,24 +24,22 @@ class Judge:
         self._manifest, self._question = manifest, question
         self.rule = manifest.fusion.choose(question.fusion)
         self.mode = manifest.choose_mode(question.mode, question.fusion)
-        fitted = manifest.calibration
-        suits = (
-            fitted and question.calibrate and (fitted.rule, fitted.mode) == (self.rule, self.mode)
-        )
-        self._calibration = fitted if suits else None
+        fitted = manifest.calibration_for(self.rule, self.mode)
+        self._calibration = fitted if question.calibrate else None
         self.threshold = (
             self._calibration.threshold(question.coverage) if self._calibration else None
         )
 
     @property
     def assurance(self) -> Assurance:
-        fitted, coverage, note = self._manifest.calibration, self._question.coverage, None
-        if not fitted:
-            note = "this version has not been calibrated; `polyvote optimize` does that"
-        elif not self._question.calibrate:
+        fitted, coverage, note = self._calibration, self._question.coverage, None
+        if not self._question.calibrate:
             note = "calibration was turned off"
-        elif not self._calibration:
-            note = f"it was calibrated for the rule {fitted.rule} in {fitted.mode} mode only"
+        elif not fitted:
+            which = f" for the rule {self.rule} in {self.mode} mode" * bool(
+                self._manifest.calibration
+            )
+            note = f"this version has not been calibrated{which}; `polyvote optimize` does that"
         elif self.threshold is None:
             needed = math.ceil(coverage / (1 - coverage) - 1e-9)
             note = f"that coverage needs {needed} check images, and there were {len(fitted.truths)}"
@@ -77,6 +75,7 @@ class Judge:
         fused, top_k = self.fuse(members), self._question.top_k
         choices, confidences = members.argmax(axis=2).T.tolist(), members.max(axis=2).T.tolist()
         doubts, shares = entropy(fused.probabilities).tolist(), disagreement_share(members).tolist()
+        sets = None if self.threshold is None else prediction_sets(fused, self.threshold)
         for index, (filename, _) in enumerate(named):
             row, winner = fused.probabilities[index], fused.winners[index]
             label, confidence, doubt = labels[winner], float(row[winner]), doubts[index]
@@ -87,9 +86,10 @@ class Judge:
                 shown = {labels[i]: row[i] for i in _likeliest(row, winner, top_k)}
             else:
                 shown = dict(zip(labels, row.tolist(), strict=True))
-            admitted, review = None, confidence < self._question.coverage
-            if self.threshold is not None:
-                ranked = _likeliest(row, winner, int((row >= self.threshold).sum()))
+            # A vote can choose a label that is not the likeliest.
+            admitted, review = None, confidence < max(self._question.coverage, row.max())
+            if sets is not None:
+                ranked = _likeliest(row, winner, int(sets[index].sum()))
                 admitted, review = [labels[i] for i in ranked], review or len(ranked) != 1
             fields = {
                 "filename": filename,
@@ -107,6 +107,6 @@ class Judge:
 
 
 def _likeliest(row: Probabilities, winner: int, count: int) -> list[int]:
-    """The winner leads, even where a tie has left others level with it."""
+    """The winner leads, even where a vote chose it over a likelier class."""
     ranked = np.argsort(-row, kind="stable")[:count].tolist() if count > 1 else []
     return list(dict.fromkeys([winner, *ranked]))[:count]

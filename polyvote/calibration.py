@@ -3,14 +3,14 @@
 import math
 
 import numpy as np
+from numpy.typing import NDArray
 from pydantic import PositiveFloat
 
 from polyvote.arrays import Indices, Probabilities
+from polyvote.fusion import Fused
 from polyvote.options import Mode
 from polyvote.record import Record
 
-# The other rules give shares of votes, which no temperature suits.
-_GRADED_RULES = ("mean", "weighted", "ridge")
 # A small tuning split says little, so the temperature starts from a belief that it is near 1.
 _PRIOR_LOG_DEVIATION = 0.25
 MOST_CHECK_IMAGES = 5000
@@ -41,10 +41,17 @@ def fit_calibration(
     check: tuple[Probabilities, Indices],
 ) -> Calibration:
     """Each split is given as its fused probabilities, [images, classes], and the truth."""
-    temperature = _best_temperature(*tuning) if rule in _GRADED_RULES else 1.0
+    temperature = _best_temperature(*tuning)
     fused, targets = check[0][:MOST_CHECK_IMAGES], check[1][:MOST_CHECK_IMAGES]
     truths = _tempered(fused, temperature)[np.arange(len(targets)), targets]
     return Calibration(rule=rule, mode=mode, temperature=temperature, truths=tuple(sorted(truths)))
+
+
+def prediction_sets(fused: Fused, threshold: float) -> NDArray[np.bool_]:
+    """[images, classes]: the labels that are as probable as the threshold, and the answer's own."""
+    admitted = fused.probabilities >= threshold
+    admitted[np.arange(len(admitted)), fused.winners] = True
+    return admitted
 
 
 def entropy(probabilities: Probabilities) -> Probabilities:
@@ -60,7 +67,7 @@ def disagreement_share(members: Probabilities) -> Probabilities:
 
 
 def _tempered(fused: Probabilities, temperature: float) -> Probabilities:
-    """A power keeps the order of the classes, and so the label."""
+    """Temperature scaling, which keeps the order of the classes."""
     weights = (fused / fused.max(axis=1, keepdims=True)) ** (1 / temperature)
     return np.asarray(weights / weights.sum(axis=1, keepdims=True))
 

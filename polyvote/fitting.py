@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from polyvote.arrays import Indices, Probabilities
-from polyvote.calibration import fit_calibration
-from polyvote.fusion import Fused, fit_fusion
+from polyvote.calibration import Calibration, fit_calibration
+from polyvote.fusion import RULES, Fused, calibrated_as, fit_fusion
 from polyvote.manifest import Manifest
 from polyvote.options import Mode
 from polyvote.quality.metrics import Baseline, measure
@@ -33,13 +33,18 @@ def fit_version(
     }
     with validating("cannot make this version"):
         manifest = Manifest.model_validate(dict(manifest) | fitted)
+    calibration, *others = (
+        _calibrate(manifest, parts, *each)
+        for each in dict.fromkeys(
+            [(calibrated_as(rule), mode), ("mean", "adaptive")]
+            + [(calibrated_as(other), "full") for other in RULES]
+        )
+    )
     fused = {
         name: manifest.fusion.fuse(manifest.heard(part.members))
         for name, part in parts.items()
         if len(part.targets)
     }
-    tuning, check = ((fused[n].probabilities, parts[n].targets) for n in ("tuning", "check"))
-    calibration = fit_calibration(rule, mode, tuning, check)
     metrics = {
         name: measure(
             Fused(calibration.apply(probabilities), winners), *parts[name], manifest.member_names
@@ -51,5 +56,15 @@ def fit_version(
         np.concatenate([fused[name].winners for name in ("tuning", "check")]),
         np.concatenate([parts[name].targets for name in ("tuning", "check")]),
     )
-    found = {"calibration": calibration, "metrics": metrics, "baseline": baseline}
-    return manifest.model_copy(update=found)
+    found = {"calibration": calibration, "other_calibrations": tuple(others)}
+    return manifest.model_copy(update=found | {"metrics": metrics, "baseline": baseline})
+
+
+def _calibrate(
+    manifest: Manifest, parts: Mapping[str, Answered], rule: str, mode: Mode
+) -> Calibration:
+    tuning, check = (
+        (manifest.fusion.fuse(manifest.heard(members, mode, rule), rule).probabilities, targets)
+        for members, targets in (parts["tuning"], parts["check"])
+    )
+    return fit_calibration(rule, mode, tuning, check)

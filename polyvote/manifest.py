@@ -12,7 +12,7 @@ from pydantic import AfterValidator, Field, JsonValue, model_validator
 from polyvote.arrays import Probabilities
 from polyvote.calibration import Calibration
 from polyvote.errors import DamagedFileError, InvalidInputError
-from polyvote.fusion import Fusion
+from polyvote.fusion import Fusion, calibrated_as
 from polyvote.hashes import hash_bytes, hash_file
 from polyvote.limits import MAX_MEMBERS
 from polyvote.names import Digest, Name, distinct_names
@@ -96,6 +96,8 @@ class Manifest(Record):
     """For callers who name none."""
     stopping: Stopping | None = None
     calibration: Calibration | None = None
+    other_calibrations: tuple[Calibration, ...] = ()
+    """For the rules and the mode that a caller may choose instead of the version's own."""
     metrics: dict[Literal["check", "test"], Metrics] = Field(default_factory=dict)
     baseline: Baseline | None = None
     training: TrainingRecord | None = None
@@ -156,6 +158,10 @@ class Manifest(Record):
         adaptive = self.choose_mode(mode, rule) == "adaptive"
         return self.stopping_rule.replay(members) if adaptive else members
 
+    def calibration_for(self, rule: str, mode: Mode) -> Calibration | None:
+        wanted, fitted = (calibrated_as(rule), mode), (self.calibration, *self.other_calibrations)
+        return next((each for each in fitted if each and (each.rule, each.mode) == wanted), None)
+
     @property
     def unrecorded_members(self) -> int:
         """How many do not say what they learned from."""
@@ -163,9 +169,8 @@ class Manifest(Record):
 
     @property
     def fitted(self) -> bool:
-        """Whether it has all that is fitted on the tuning split, for its own rule and mode."""
-        found = self.calibration and (self.calibration.rule, self.calibration.mode)
-        return bool(self.stopping) and found == (self.fusion.rule, self.mode)
+        """Whether it has all that is fitted on the tuning split, for every rule and mode."""
+        return bool(self.stopping and self.other_calibrations)
 
     @property
     def stopping_rule(self) -> Stopping:
@@ -236,8 +241,3 @@ class Bundle:
 
         if problems := [found for found in map_ahead(problem, owners) if found]:
             raise DamagedFileError(f"{self.manifest.reference}: {'; '.join(problems)}. {advice}")
-
-    def learned_hashes(self) -> set[str]:
-        """The hashes of every image that any member learned from."""
-        lists = {member.learned_from for member in self.manifest.members if member.learned_from}
-        return {line for digest in lists for line in self.files[digest].read_text().split()}

@@ -5,12 +5,24 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from polyvote.arrays import Pixels
+from polyvote.arrays import Indices, Pixels, Probabilities
 
-MAX_PROBES = 16
+MAX_PROBES = 100
+_CLOSE_CALLS, _CANDIDATES = 20, 500
 PROBES_ELSEWHERE = (
     "its probes are not on this machine: they reach other machines only with --share-probes"
 )
+
+
+def choose_probes(members: Probabilities) -> Indices:
+    """Of held-out images in no telling order, given their answers [members, images, classes].
+
+    The closest calls are among them, since those are the labels that rounding changes.
+    """
+    second, first = np.sort(members[:, :_CANDIDATES].mean(axis=0))[:, -2:].T
+    ordinary = np.ones(len(first), bool)
+    ordinary[np.argsort(first - second)[:_CLOSE_CALLS]] = False
+    return np.argsort(ordinary, kind="stable")[:MAX_PROBES]
 
 
 def save_probes(pixels: Pixels, path: Path) -> None:
@@ -19,9 +31,9 @@ def save_probes(pixels: Pixels, path: Path) -> None:
         np.save(file, pixels)
 
 
-def load_probes(path: Path | None) -> Pixels:
-    """A version's own probes. One that came without gets made-up pictures."""
-    return np.load(path) if path and path.is_file() else synthetic_probes()
+def load_probes(path: Path | None) -> list[Pixels]:
+    """A version's own probes, if it has any on this machine."""
+    return list(np.load(path)) if path and path.is_file() else []
 
 
 def synthetic_probes(count: int = 8, side: int = 224) -> Pixels:

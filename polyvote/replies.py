@@ -34,14 +34,14 @@ class Explanation(BaseModel):
 class Prediction(BaseModel):
     filename: str
     label: str
-    confidence: float = Field(description="The fused probability of `label`.")
+    confidence: float = Field(description="The probability of `label`. Never a share of votes.")
     agreement: float = Field(description="The share of members that voted for `label`.")
     probabilities: dict[str, float]
     votes: list[Vote]
     stopped_early: bool = Field(description="Whether adaptive mode left some members unasked.")
     uncertainty: Uncertainty
     prediction_set: list[str] | None = Field(
-        description="Holds the true label at the reply's coverage. Null where that has none."
+        description="Starts with `label`, and holds the true one at the reply's coverage, if any."
     )
     needs_review: bool
     explanation: Explanation | None = Field(None, exclude_if=operator.not_)

@@ -1,48 +1,16 @@
-"""A version compiled another way, and the gate that it must pass to serve."""
+"""A version compiled another way."""
 
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Self
 
 import numpy as np
-from pydantic import Field
+from pydantic import AliasChoices, Field
 
 from polyvote.arrays import Pixels, Probabilities
-from polyvote.fusion import Fused
+from polyvote.gate import MIN_IMAGES as MIN_IMAGES
+from polyvote.gate import Parity
 from polyvote.names import Digest
 from polyvote.record import Record
-
-MAX_MEAN_CHANGE = 0.005
-MIN_AGREEMENT = 0.99
-MIN_IMAGES = 50
-VIEWS = 4
-
-
-class Drift(Record):
-    """How far the answers that callers get stray from float32's."""
-
-    views: int
-    mean_change: float
-    """Of each view's largest change in a probability."""
-    agreement: float
-    """The share of labels that are the same."""
-
-    @classmethod
-    def between(cls, expected: Fused, found: Fused) -> Self:
-        change = np.nan_to_num(abs(found.probabilities - expected.probabilities).max(axis=1), nan=1)
-        same = found.winners == expected.winners
-        return cls(views=len(same), mean_change=change.mean(), agreement=same.mean())
-
-    @property
-    def passes(self) -> bool:
-        return self.mean_change <= MAX_MEAN_CHANGE and self.agreement >= MIN_AGREEMENT
-
-    def __str__(self) -> str:
-        return (
-            f"on {self.views} views, {self.agreement:.1%} of labels are float32's (at least "
-            f"{MIN_AGREEMENT:.0%} must be), and the largest change in a probability averages "
-            f"{self.mean_change:.4f} (at most {MAX_MEAN_CHANGE})"
-        )
 
 
 class Variant(Record):
@@ -50,13 +18,13 @@ class Variant(Record):
 
     precision: str
     method: str
-    drift: Drift
+    parity: Parity = Field(validation_alias=AliasChoices("parity", "drift"))
     files: dict[Digest, Digest] = Field(default_factory=dict)
     """For each member's file, the one that runs in its place. Other members stay as they are."""
     probes: Digest | None = None
     """The check split's images and float32's answers, for checking on another machine."""
     checked_on: str | None = None
-    """Stands for the processor and the engine with which `drift` was measured."""
+    """Stands for the processor and the engine with which `parity` was measured."""
 
     @property
     def digests(self) -> set[str]:
@@ -67,23 +35,12 @@ class Variant(Record):
         """For another version or another owner, who must repeat the check before it serves."""
         return self.model_copy(update={"checked_on": None})
 
+    def passed_on(self, machine: str) -> bool:
+        return self.checked_on == machine and self.parity.passes
+
     def __str__(self) -> str:
         verdict = "passed" if self.files else "failed its gate, and is not served"
-        return f"{self.precision} ({self.method}) {verdict}: {self.drift}"
-
-
-def views(images: Pixels, count: int) -> Iterator[Pixels]:
-    """The images as they are, then mirrored, then shifted each way: `count` pictures in all."""
-    for number in range(count):
-        kind, index = divmod(number, len(images))
-        image = images[index][:, ::-1] if kind % 2 else images[index]
-        if kind >= 2:
-            height, width, _ = image.shape
-            step = max(1, min(height, width) // 20)
-            corner = 2 * step * (kind % 2)
-            padded = np.pad(image, ((step, step), (step, step), (0, 0)), "reflect")
-            image = padded[corner : corner + height, corner : corner + width]
-        yield image
+        return f"{self.precision} ({self.method}) {verdict}: {self.parity}"
 
 
 def save_check(images: Pixels, expected: Probabilities, path: Path) -> None:
@@ -92,6 +49,6 @@ def save_check(images: Pixels, expected: Probabilities, path: Path) -> None:
 
 
 def load_check(path: Path) -> tuple[Pixels, Probabilities]:
-    """The images, and the members' float32 answers on their views."""
+    """The images, and the members' float32 answers on their augmented copies."""
     with np.load(path) as stored:
         return stored["images"], stored["expected"].astype(float)

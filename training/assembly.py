@@ -4,7 +4,9 @@ import numpy as np
 
 from polyvote.fitting import fit_version
 from polyvote.manifest import Bundle, Manifest, TrainingRecord
-from polyvote.probes import MAX_PROBES, save_probes
+from polyvote.probes import choose_probes, save_probes
+from polyvote.provenance import Provenance
+from training.datasets.splits import SET_ASIDE
 from training.material import Material
 from training.workspace import Finished, Workspace
 
@@ -18,12 +20,16 @@ def assemble(
     space: Workspace,
 ) -> Bundle:
     members = {key: each.facts.member for key, each in finished.items() if each.facts.member}
+    dataset, parts = material.dataset, material.by_part(f.held_out for f in finished.values())
+    record = record.model_copy(update={"skipped_labels": dataset.skipped_labels})
     bare = Manifest(
-        name=name, labels=material.dataset.labels, members=tuple(members.values()), training=record
+        name=name, labels=dataset.labels, members=tuple(members.values()), training=record
     )
-    manifest = fit_version(bare, material.by_part(f.held_out for f in finished.values()), rule)
+    manifest = fit_version(bare, parts, rule)
     files = {digest: space.folder / digest for digest in manifest.digests}
     files |= {member.sha256: space.model_path(key) for key, member in members.items()}
-    set_aside = np.concatenate([material.parts["tuning"], material.parts["check"]])
-    save_probes(material.dataset.pixels(set_aside[:MAX_PROBES]), space.folder / "probes")
-    return Bundle(manifest, files, space.folder / "probes")
+    set_aside = np.concatenate([material.parts[part] for part in SET_ASIDE])
+    answers = np.concatenate([parts[part].members for part in SET_ASIDE], axis=1)
+    save_probes(dataset.pixels(set_aside[choose_probes(answers)]), space.folder / "probes")
+    used = Provenance(dataset.used(material.parts["train"]), dataset.used(set_aside))
+    return used.record(Bundle(manifest, files, space.folder / "probes"), space.folder)

@@ -2,9 +2,10 @@
 
 import dataclasses
 import math
-import tempfile
 from dataclasses import dataclass
 from pathlib import Path
+
+import numpy as np
 
 from polyvote.arrays import Pixels
 from polyvote.calibration import MOST_CHECK_IMAGES
@@ -13,16 +14,17 @@ from polyvote.fitting import Answered, fit_version
 from polyvote.manifest import Bundle, Manifest
 from polyvote.names import Reference
 from polyvote.options import EngineOptions, Mode
-from polyvote.probes import MAX_PROBES, save_probes
+from polyvote.probes import choose_probes, save_probes
+from polyvote.provenance import Provenance
 from polyvote.quality.pruning import Size, members_to_keep, rank_sizes
 from polyvote.record import Record
 from polyvote.replies import Failure
 from polyvote.variants import Variant
-from registry import Registry, storage_errors
+from registry import Registry
 from training.datasets.splits import SET_ASIDE
+from training.holdout import RefitData, find_provenance, gather_refit_data
 from training.progress import Progress
-from training.quantising import MOST_IMAGES, attach_int8
-from training.unseen import Unseen, gather_unseen
+from training.quantising import attach_int8
 
 
 @dataclass(frozen=True)
@@ -59,18 +61,22 @@ def optimise(
     bundle = dataclasses.replace(stored.bundle, variants={})
     source = bundle.manifest
     source.choose_mode(wishes.mode)
+    used = find_provenance(registry, bundle)
     with Ensemble(bundle, options, registry.home) as ensemble:
         known = registry.placements(reference.name)
-        unseen = gather_unseen(ensemble, bundle.learned_hashes(), data, known, progress)
+        unseen = gather_refit_data(ensemble, used.learned, data, known, progress)
     sizes, manifest = _refit(source, unseen, wishes)
-    tuning, check = (unseen.pixels(part, MOST_IMAGES) for part in SET_ASIDE)
-    made = None if manifest is source else _register(registry, stored.bundle, manifest, tuning)
-    versions = [each for each in (made, source) if each and each.members == manifest.members]
-    try:
-        variant = attach_int8(registry, versions, tuning, check, progress) if wishes.int8 else None
-    finally:
-        if wishes.promote:
-            registry.promote(made or source)
+    made, variant = None, None
+    if manifest is not source:
+        # Earlier tuning images may have chosen the members.
+        used = Provenance(used.learned, used.fitted | unseen.used)
+        made = _register(registry, stored.bundle, manifest, used, _probes(unseen, *SET_ASIDE))
+    if wishes.int8:
+        versions = [each for each in (made, source) if each and each.members == manifest.members]
+        tuning, check = (_probes(unseen, part) for part in SET_ASIDE)
+        variant = attach_int8(registry, versions, tuning, check, progress)
+    if wishes.promote:
+        registry.promote(made or source)
     return Optimised(
         source=source.reference,
         images={part: len(found.targets) for part, found in unseen.parts.items()},
@@ -83,15 +89,25 @@ def optimise(
     )
 
 
-def _register(registry: Registry, old: Bundle, manifest: Manifest, held_out: Pixels) -> Manifest:
+def _probes(data: RefitData, *parts: str) -> Pixels:
+    images = [image for part in parts for image in data.images[part]]
+    answers = np.concatenate([data.parts[part].members for part in parts], axis=1)
+    return data.pixels([images[index] for index in choose_probes(answers)])
+
+
+def _register(
+    registry: Registry, old: Bundle, manifest: Manifest, used: Provenance, probes: Pixels
+) -> Manifest:
     same = manifest.members == old.manifest.members
     variants = {precision: each.unchecked for precision, each in old.variants.items() if same}
-    with storage_errors(registry.home), tempfile.TemporaryDirectory(dir=registry.home) as scratch:
-        save_probes(held_out[:MAX_PROBES], probes := Path(scratch, "probes"))
-        return registry.add_version(Bundle(manifest, old.files, probes, variants))
+    with registry.scratch() as scratch:
+        save_probes(probes, path := scratch / "probes")
+        return registry.add_version(
+            used.record(Bundle(manifest, old.files, path, variants), scratch)
+        )
 
 
-def _refit(source: Manifest, unseen: Unseen, wishes: Wishes) -> tuple[list[Size], Manifest]:
+def _refit(source: Manifest, unseen: RefitData, wishes: Wishes) -> tuple[list[Size], Manifest]:
     """The best ensemble of each size, and the version to make: `source` if none is needed."""
     budget_ms, mode, parts = wishes.budget_ms or math.inf, wishes.mode or source.mode, unseen.parts
     sizes = rank_sizes(

@@ -1,6 +1,6 @@
 """`polyvote evaluate`."""
 
-import functools
+from typing import TYPE_CHECKING
 
 from app.cli.asking import QuestionFlags, load_ensemble
 from app.cli.flags import Data, Json, Report, Version, check_report
@@ -14,6 +14,10 @@ from app.cli.output import (
 from app.settings import Home
 from polyvote.options import EngineOptions
 
+if TYPE_CHECKING:
+    from polyvote.manifest import Manifest
+    from training.holdout import NothingLeftError
+
 
 def evaluate(
     version: Version,
@@ -24,24 +28,31 @@ def evaluate(
     report: Report = None,
     as_json: Json = False,
 ) -> None:
-    """Measure a version on labelled images, leaving out any that a member learned from."""
-    from polyvote.quality import evaluation, scoring
+    """Measure a version on labelled images, leaving out all that it has used."""
+    from polyvote.quality import evaluation
+    from training import holdout
     from training.datasets import list_samples
 
     check_report(report)
     listing = list_samples(data)
-    labelled = [(sample.path, sample.label) for sample in listing.samples]
     ensemble, bundle = load_ensemble(version, flags.question(), options, home)
-    with ProgressDisplay() as progress:
-        on_progress = functools.partial(progress.update, "Evaluating")
-        learned = bundle.learned_hashes()
-        scores = scoring.score(ensemble, labelled, learned, flags.question(), on_progress)
-    result = evaluation.evaluate(ensemble, scores, flags.question())
+    used = holdout.find_provenance(home.registry(), bundle)
     for note in listing.notes:
         say(note)
+    try:
+        with ProgressDisplay() as progress:
+            found = holdout.score_holdout(
+                ensemble, listing.samples, used, flags.question(), progress
+            )
+    except holdout.NothingLeftError as nothing:
+        return _report_nothing(nothing, bundle.manifest, as_json)
+    scores = found.scores
+    result = evaluation.evaluate(ensemble, scores, found.left_out, flags.question())
     if result.left_out:
-        say(f"Left out {result.left_out:,} image(s) that a member learned from.")
+        say(holdout.describe_left_out(found.left_out))
     warn_of_unrecorded(result.unrecorded_members)
+    if bundle.manifest.calibration and not used.fitted.hashes:
+        say("This version does not record what it was calibrated on, so that cannot be left out.")
     for failure in result.failures:
         say(f"Left out {failure.filename}: {failure.error.message}")
     if as_json:
@@ -60,8 +71,25 @@ def evaluate(
     if report:
         from app.reports import write_report
 
-        paths = [labelled[position][0] for position in scores.positions]
+        paths = [sample.path for sample in found.samples]
         write_report(
             [evaluation.gather_evidence(ensemble, scores, paths, flags.question())], report
         )
         say(f"Wrote {report}.")
+    return None
+
+
+def _report_nothing(nothing: "NothingLeftError", manifest: "Manifest", as_json: bool) -> None:
+    """The training folder itself is no mistake, but it gives no figure."""
+    say(f"There is nothing to measure: {nothing} Give new images for a new figure.")
+    if as_json:
+        counts = {
+            "left_out": sum(nothing.left_out.values()),
+            "left_out_by_reason": nothing.left_out,
+        }
+        empty: dict[str, object] = {"images": 0, "accuracy": None, "log_loss": None, "members": []}
+        about = {"ensemble": manifest.name, "version": manifest.version}
+        print_json(about | empty | counts | {"failures": nothing.failures})
+    else:
+        for part, metrics in manifest.metrics.items():
+            print_metrics(f"When it was made, on its {part} split", metrics)

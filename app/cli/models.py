@@ -1,6 +1,5 @@
 """`polyvote import` and `polyvote export`."""
 
-import tempfile
 from pathlib import Path
 from typing import Annotated
 
@@ -54,8 +53,8 @@ def import_models(
         raise InvalidInputError("give a name for the ensemble, and then at least one model")
     check_name(name)
     registry = home.registry()
-    with tempfile.TemporaryDirectory(dir=registry.home) as scratch:
-        paths = [_fetch(each, Path(scratch)) for each in models]
+    with registry.scratch() as scratch:
+        paths = [_fetch(each, scratch) for each in models]
         manifest = registry.add_version(gather(name, paths, stated, fusion), promote=promote)
     report_new_version(registry, manifest, as_json)
 
@@ -75,7 +74,7 @@ def export(
     output: Annotated[Path, typer.Option("--output", "-o", help="A new or empty folder.")],
     home: Home,
     probes: Annotated[
-        bool, typer.Option("--probes", help="Add the held-out images that int8 needs, and int8.")
+        bool, typer.Option("--probes", help="Add held-out images, group names and int8.")
     ] = False,
     single_file: Annotated[
         bool, typer.Option("--single-file", help="One ONNX model; -o may then name the file.")
@@ -90,6 +89,8 @@ def export(
         raise InvalidInputError("choose one of --single-file and --probes")
     if single_file:
         output = write_single_file(bundle, output)
+        if bundle.manifest.mode == "adaptive":
+            say("One file cannot stop early, so it answers as this version does in full mode.")
     else:
         write_export(bundle, output, probes=probes)
     print(f"Exported {bundle.manifest.reference} to {output}.")

@@ -11,6 +11,7 @@ from app.cli.output import (
     ProgressDisplay,
     print_json,
     print_table,
+    refuse_guessing,
     report_new_version,
     say,
     warn_of_unrecorded,
@@ -60,6 +61,8 @@ def optimize(
         say(f"Left out {failure.filename}: {failure.error.message}")
     if as_json:
         print_json(result)
+        if result.new_version:
+            refuse_guessing(result.new_version)
         return
     _print_sizes(result.sizes)
     if result.variant:

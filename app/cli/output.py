@@ -81,11 +81,15 @@ def report_new_version(registry: "Registry", manifest: "Manifest", as_json: bool
             ", which is live" if live else f"; to serve it, {promotion}" * (not manifest.guesses)
         )
         print(f"Registered {manifest.reference}{status}.")
+    refuse_guessing(manifest)
+
+
+def refuse_guessing(manifest: "Manifest") -> None:
     if manifest.guesses:
         raise TrainingError(
             f"{manifest.reference} is no better than guessing, so it was not made live: "
             f"{manifest.baseline}. Give training more time or more images, and check the labels. "
-            f"To serve it all the same, {promotion}."
+            f"To serve it all the same, run `polyvote ensembles promote {manifest.reference}`."
         )
 
 

@@ -46,7 +46,7 @@ class Findings:
         self.evidence = evidence
         self._truth, (self._probabilities, self._winners) = evidence.targets, evidence.fused
         self._right = self._winners == self._truth
-        self._confidence = self._probabilities.max(axis=1)
+        self._confidence = self._probabilities[range(len(self._truth)), self._winners]
         self.accuracy = _share(self._right)
         self.log_loss = log_loss(self._probabilities, self._truth)
         self.caught = errors_caught(entropy(self._probabilities), self._right)

@@ -3,15 +3,16 @@
 import contextlib
 import dataclasses
 import functools
-import os
 from pathlib import Path
 
 from pydantic import ValidationError
 
 from polyvote.engines import Plan
+from polyvote.engines.gpu.cards import gpu_key, has_gpu_driver
 from polyvote.engines.interface import machine_key
 from polyvote.engines.trial import Choice, run_trial
 from polyvote.errors import EngineError
+from polyvote.gate import LIMITS
 from polyvote.hashes import hash_bytes
 from polyvote.manifest import Bundle
 from polyvote.options import EngineOptions
@@ -22,10 +23,9 @@ from polyvote.system.machine import usable_cores
 
 REFERENCE_OPTIONS = EngineOptions(device="cpu", precision="fp32", engine="onnxruntime")
 
-_DRIVER = Path("/proc/driver/nvidia")
-_DECIDES_ANSWERS = {"fusion", "mode", "stopping", "calibration"}
+_DECIDES_ANSWERS = {"fusion", "mode", "calibration", "other_calibrations"}
 _TRIAL_TIMEOUT_S = 120
-_TRIAL_TIMEOUT_PER_MEMBER_S = 30
+_TRIAL_TIMEOUT_PER_MEMBER_S = 90
 _COMPILING_FACTOR = 10
 
 
@@ -65,7 +65,7 @@ def _isolated_trial(
 ) -> Choice:
     """Apart, so that a crashing engine spares the server and the losers take no memory here."""
     timeout_s = _TRIAL_TIMEOUT_S + len(bundle.manifest.members) * _TRIAL_TIMEOUT_PER_MEMBER_S
-    if options.engine == "torch" or (options.device != "cpu" and _gpu_files()):
+    if options.engine == "torch" or (options.device != "cpu" and has_gpu_driver()):
         timeout_s *= _COMPILING_FACTOR
     try:
         return run_isolated(
@@ -82,18 +82,11 @@ def _isolated_trial(
     return Choice(plan=plan, reason=reason, settled=False)
 
 
-def _gpu_files() -> list[Path]:
-    return sorted(Path("/dev").glob("nvidia[0-9]*"))
-
-
 def _memory(bundle: Bundle, options: EngineOptions, home: Path) -> Path:
     """Named after everything that the outcome of a trial depends on."""
     members = [member.id for member in bundle.manifest.members]
-    about = sorted(_DRIVER.glob("version")) + sorted(_DRIVER.glob("gpus/*/information"))
-    cards = [path.read_bytes().partition(b"\n")[0] for path in about]  # the release, and the models
-    # A variant is gated on the version's own answers.
-    answering = bundle.variants and bundle.manifest.model_dump(include=_DECIDES_ANSWERS)
-    gpus = _gpu_files(), cards, os.environ.get("CUDA_VISIBLE_DEVICES")
+    # The gate is on the version's own answers.
+    answering = bundle.manifest.model_dump(include=_DECIDES_ANSWERS), LIMITS
     probes = bundle.probes and bundle.probes.name, bundle.has_all_probes
     facts = (
         members,
@@ -102,7 +95,7 @@ def _memory(bundle: Bundle, options: EngineOptions, home: Path) -> Path:
         answering,
         options,
         usable_cores(),
-        gpus,
+        gpu_key(),
         machine_key(),
     )
     return home / "cache" / "plans" / f"{hash_bytes(repr(facts).encode())}.json"

@@ -11,7 +11,7 @@ from onnx import helper, numpy_helper
 
 from polyvote.arrays import Floats, softmax
 from polyvote.engines import ENGINES
-from polyvote.engines.trial import answers, check_parity
+from polyvote.engines.trial import answers, require_parity
 from polyvote.errors import EngineError
 from polyvote.hashes import hash_file
 from polyvote.manifest import Bundle, Manifest, Member
@@ -69,7 +69,7 @@ def _try_engine(name: str, device: str) -> tuple[str, ...]:
             member = Member(name="small", sha256=digest, labels=labels, preprocessing=way)
             bundle = Bundle(Manifest.of("small", [member]), {digest: path})
             plan = engine.plans(precision, cores=1, members=1)[0]
-            check_parity(softmax(expected)[None], answers(bundle, plan, pixels))
+            require_parity(bundle.manifest, softmax(expected)[None], answers(bundle, plan, pixels))
     return precisions
 
 

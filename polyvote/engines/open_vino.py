@@ -5,6 +5,7 @@ import functools
 import io
 import queue
 import threading
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -30,15 +31,30 @@ class OpenVinoCpu(CpuEngine):
         return tuple(each for each in ("fp32", "bf16", "int8") if each.upper() in native)
 
     def load(self, slot: Slot, plan: Plan) -> Runner:
-        # This is also the precision of the layers that an int8 model leaves in floating point.
+        # bf16 is also the precision of the layers that an int8 model leaves in floating point.
         half = plan.precision != "fp32" and "bf16" in self.precisions()
-        settings = {
-            "INFERENCE_PRECISION_HINT": "bf16" if half else "f32",
-            "INFERENCE_NUM_THREADS": plan.threads * slot.streams,
-            "NUM_STREAMS": slot.streams,
-            "ENABLE_CPU_PINNING": False,  # every member would be pinned to the same cores
-        }
-        run = _runner(_compiled(slot, settings), slot.streams)
+        stages: list[tuple[Path | bytes, str]] = [(slot.path, "f32")]
+        if half:
+            from polyvote.graphs.graph import load_graph
+
+            # OpenVINO takes one precision for a whole model, so the stem becomes a model apart.
+            *stem, rest = (
+                part.SerializeToString() for part in load_graph(slot.path).split_at_stem()
+            )
+            stages = [*((each, "f32") for each in stem), (rest, "bf16")]
+        # A static shape compiles to faster code, and serves wherever a call holds one image.
+        shape, compiled = str([1 if slot.max_images == 1 else -1, 3, slot.height, slot.width]), []
+        for number, (model, precision) in enumerate(stages):
+            settings = {
+                "INFERENCE_PRECISION_HINT": precision,
+                "INFERENCE_NUM_THREADS": plan.threads * slot.streams,
+                "NUM_STREAMS": slot.streams,
+                "ENABLE_CPU_PINNING": False,  # every member would be pinned to the same cores
+            }
+            part = f"{number + 1} of {len(stages)}"
+            compiled.append(self.compile(model, shape, settings, slot.cache, part))
+            shape = str(compiled[-1].output(0).partial_shape)
+        run = _runner(compiled, slot.streams)
         # OpenVINO 2026.5 deadlocks if two threads make a process's first inference together: one
         # waits for the GIL inside a C++ static's guard, and the other for that guard with the GIL.
         with self._first_use:
@@ -47,32 +63,37 @@ class OpenVinoCpu(CpuEngine):
                 self._used = True
         return run
 
-
-def _compiled(slot: Slot, settings: dict[str, Any]) -> Any:
-    # A static shape compiles to faster code, and serves wherever a call holds one image.
-    shape = [1 if slot.max_images == 1 else -1, 3, slot.height, slot.width]
-    key = f"{machine_key()}-{hash_bytes(repr((shape, settings)).encode())[:16]}"
-    # A copy is named by its own hash: OpenVINO would run a damaged one without a word.
-    for path in slot.cache.glob(f"{key}-*") if slot.cache else ():
-        if path.name == f"{key}-{hash_file(path)}":
-            return _core().import_model(io.BytesIO(path.read_bytes()), "CPU", settings)
-    model = _core().read_model(slot.path)
-    model.reshape(shape)
-    _give_constants_four_axes(model)
-    compiled = _core().compile_model(model, "CPU", settings)
-    if slot.cache:
-        content = compiled.export_model().getvalue()
-        # A read-only home costs only time.
-        with (
-            contextlib.suppress(OSError),
-            atomic_write(slot.cache / f"{key}-{hash_bytes(content)}") as file,
-        ):
-            file.write(content)
-            # Those of other releases would pile up.
-            for path in slot.cache.glob("*-*-*"):
-                if not path.name.startswith(machine_key()):
-                    path.unlink()
-    return compiled
+    def compile(
+        self,
+        source: Path | bytes,
+        shape: str,
+        settings: dict[str, Any],
+        cache: Path | None,
+        part: str,
+    ) -> Any:
+        """`cache` is holds the compiled copies of the member that `source` is a `part` of."""
+        key = f"{machine_key()}-{hash_bytes(repr((part, shape, settings)).encode())[:16]}"
+        # A copy is named by its own hash: OpenVINO would run a damaged one without a word.
+        for path in cache.glob(f"{key}-*") if cache else ():
+            if path.name == f"{key}-{hash_file(path)}":
+                return _core().import_model(io.BytesIO(path.read_bytes()), "CPU", settings)
+        model = _core().read_model(source)
+        model.reshape(shape)
+        _give_constants_four_axes(model)
+        compiled = _core().compile_model(model, "CPU", settings)
+        if cache:
+            content = compiled.export_model().getvalue()
+            # A read-only home costs only time.
+            with (
+                contextlib.suppress(OSError),
+                atomic_write(cache / f"{key}-{hash_bytes(content)}") as file,
+            ):
+                file.write(content)
+                # Those of other releases would pile up.
+                for path in cache.glob("*-*-*"):
+                    if not path.name.startswith(machine_key()):
+                        path.unlink()
+        return compiled
 
 
 def _give_constants_four_axes(model: Any) -> None:
@@ -88,18 +109,20 @@ def _give_constants_four_axes(model: Any) -> None:
                     port.replace_source_output(opset13.constant(source.data[None]).output(0))
 
 
-def _runner(compiled: Any, streams: int) -> Runner:
+def _runner(stages: list[Any], streams: int) -> Runner:
     # The request that was used last comes first, so the others' memory stays untouched.
     idle: queue.LifoQueue[Any] = queue.LifoQueue()
     for _ in range(streams):
-        idle.put(compiled.create_infer_request())
+        idle.put([stage.create_infer_request() for stage in stages])
 
     def run(batch: Floats) -> Floats:
-        request = idle.get()
+        requests = idle.get()
         try:
-            return np.asarray(request.infer([batch], share_inputs=True)[0])
+            for request in requests:
+                batch = request.infer([batch], share_inputs=True, share_outputs=True)[0]
+            return batch.copy()
         finally:
-            idle.put(request)
+            idle.put(requests)
 
     return run
 

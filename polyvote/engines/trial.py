@@ -3,7 +3,8 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Iterable
+import itertools
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -16,23 +17,19 @@ from polyvote.engines.gpu.engine import BATCH_SIZES
 from polyvote.engines.interface import machine_key
 from polyvote.engines.pool import MemberPool
 from polyvote.errors import DamagedFileError, EngineError, InferenceError, LoadError
+from polyvote.gate import COPIES, MIN_IMAGES, Parity, augmented
 from polyvote.manifest import Bundle, Manifest
 from polyvote.options import EngineOptions
-from polyvote.probes import PROBES_ELSEWHERE, load_probes
+from polyvote.probes import PROBES_ELSEWHERE, load_probes, synthetic_probes
 from polyvote.question import Question
 from polyvote.record import Record
 from polyvote.system.stopwatch import Stopwatch
-from polyvote.system.threads import batched
-from polyvote.variants import Drift, Variant, load_check, views
-
-# The gate, on the largest change in any probability of an image.
-MAX_MEAN_FUSED_CHANGE = 0.01
-MAX_MEMBER_CHANGE = 0.1
-NEAR_TIE = 0.02
+from polyvote.variants import Variant, load_check
 
 # Timings are noisy, so a plan must be this much faster than the reference to displace it.
 _CLEAR_GAIN = 1.05
 _TIMED_ROUNDS = 4
+_FLOAT32_PROBES = 16  # another engine in float32 is either right or plainly broken
 _TIMED_IMAGES = {"cpu": 2, "cuda": 32}
 
 
@@ -49,31 +46,29 @@ def run_trial(
     bundle: Bundle, options: EngineOptions, cores: int, cache: Path | None = None
 ) -> Choice:
     """Time each plan that the options allow, and take the fastest that passes the gate."""
-    members = len(bundle.manifest.members)
-    plans, notes = _candidates(bundle, options, cores)
     probes = load_probes(bundle.probes)
-    rates = _time_plans(bundle, plans, probes, notes, cache)
+    plans, notes = _candidates(bundle, options, cores, len(probes))
+    rates = _time_plans(bundle, plans, synthetic_probes(1)[0], notes, cache)
     all_ran = len(rates) == len(plans)
-    reference = Plan.reference(cores=cores, members=members)
-    expected = functools.cache(lambda: answers(bundle, reference, probes))
+    reference = Plan.reference(cores=cores, members=len(bundle.manifest.members))
+    gate, rejected = _Gate(bundle, probes, reference, cache), set()
 
     def merit(plan: Plan) -> float:
         return rates[plan] * (_CLEAR_GAIN if plan == reference else 1)
 
     for plan in sorted(rates, key=merit, reverse=True):
+        if (kind := (plan.engine, plan.device, plan.precision)) in rejected:
+            continue
         try:
-            if plan.precision in bundle.variants:
-                _check_variant(bundle, plan, bundle.variants[plan.precision])
-            elif not plan.is_reference:
-                # On a GPU each batch size has kernels and a graph of its own.
-                rows = np.arange(sum(BATCH_SIZES) if plan.device == "cuda" else len(probes))
-                rows %= len(probes)
-                check_parity(expected()[:, rows], answers(bundle, plan, probes[rows], cache))
+            evidence = gate.check(plan)
         except EngineError as error:
             all_ran &= not isinstance(error, LoadError | InferenceError)
             notes.append(f"{plan} was rejected: {error}")
+            rejected.add(kind)
             continue
-        reason = f"of {len(rates)} plan(s) timed, none that matches float32 is clearly faster"
+        reason = f"it is the fastest of {len(rates)} plan(s) that passes the gate: {evidence}"
+        if plan.is_reference:
+            reason = "no other plan both matches float32 and is clearly faster"
         return Choice(
             plan=plan,
             reason="; ".join([reason, *notes]),
@@ -86,7 +81,9 @@ def run_trial(
     )
 
 
-def _candidates(bundle: Bundle, options: EngineOptions, cores: int) -> tuple[list[Plan], list[str]]:
+def _candidates(
+    bundle: Bundle, options: EngineOptions, cores: int, probes: int
+) -> tuple[list[Plan], list[str]]:
     """The plans worth timing, and why other engines offer none."""
     plans: list[Plan] = []
     notes, members = [], len(bundle.manifest.members)
@@ -109,6 +106,9 @@ def _candidates(bundle: Bundle, options: EngineOptions, cores: int) -> tuple[lis
             if precision == "int8" and (lack := _why_no_int8(bundle)):
                 notes.append(lack)
                 continue
+            if precision not in ("fp32", "int8", options.precision) and probes < MIN_IMAGES:
+                notes.append(_why_no_probes(bundle, precision, probes))
+                continue
             plans += engine.plans(precision, cores=cores, members=members)
     return list(dict.fromkeys(plans)), list(dict.fromkeys(notes))
 
@@ -118,32 +118,79 @@ def _why_no_int8(bundle: Bundle) -> str | None:
         return "there is no int8 variant; `polyvote optimize` builds one"
     if not variant.files:
         return str(variant)
-    if variant.checked_on != machine_key() and not bundle.files[str(variant.probes)].is_file():
+    if not variant.passed_on(machine_key()) and not bundle.files[str(variant.probes)].is_file():
         return f"int8 has yet to be checked on this processor, and {PROBES_ELSEWHERE}"
     return None
 
 
-def _check_variant(bundle: Bundle, plan: Plan, variant: Variant) -> None:
-    """Integer kernels differ between processors, so each kind must pass the gate itself."""
-    if variant.checked_on != machine_key():
+def _why_no_probes(bundle: Bundle, precision: str, probes: int) -> str:
+    if not probes and bundle.probes:
+        return f"{precision} cannot be checked, since {PROBES_ELSEWHERE}"
+    return (
+        f"{precision} must be checked on {MIN_IMAGES} held-out images, and this version has "
+        f"{probes}; `polyvote optimize` adds more"
+    )
+
+
+class _Gate:
+    """Compares plans with the reference, whose answers are worked out once."""
+
+    def __init__(
+        self, bundle: Bundle, probes: Sequence[Pixels], reference: Plan, cache: Path | None
+    ) -> None:
+        self._bundle, self._cache, self._held_out = bundle, cache, len(probes)
+        # Made-up pictures serve only for float32, and for a precision that was asked for by name.
+        self._probes = [*probes, *synthetic_probes(max(0, _FLOAT32_PROBES - len(probes)))]
+        self._expected = functools.cache(
+            lambda count: answers(bundle, reference, augmented(self._probes, count))
+        )
+
+    def check(self, plan: Plan) -> str:
+        """What shows that the plan matches float32. Raises `EngineError` if it does not."""
+        if plan.is_reference:
+            return "it is the reference"
+        if variant := self._bundle.variants.get(plan.precision):
+            return self._check_variant(plan, variant)
+        count = _FLOAT32_PROBES if plan.precision == "fp32" else COPIES * len(self._probes)
+        evidence = self._compare(plan, self._probes, self._expected(count))
+        if plan.precision != "fp32" and self._held_out < MIN_IMAGES:
+            evidence += f", but only {self._held_out} of the originals are held-out images"
+        return evidence
+
+    def _check_variant(self, plan: Plan, variant: Variant) -> str:
+        """Integer kernels differ between processors, so each kind must pass the gate itself."""
+        if variant.passed_on(machine_key()):
+            return str(variant.parity)
         try:
-            bundle.verify_variant(plan.precision)
+            self._bundle.verify_variant(plan.precision)
         except DamagedFileError as error:
             raise LoadError(str(error)) from error
-        images, expected = load_check(bundle.files[str(variant.probes)])
-        found = answers(bundle, plan, views(images, expected.shape[1]))
-        if not (drift := measure_drift(bundle.manifest, expected, found)).passes:
-            raise EngineError(str(drift))
+        images, expected = load_check(self._bundle.files[str(variant.probes)])
+        return self._compare(plan, list(images), expected)
+
+    def _compare(self, plan: Plan, probes: Sequence[Pixels], expected: Probabilities) -> str:
+        images, rows = list(augmented(probes, expected.shape[1])), np.arange(expected.shape[1])
+        if plan.device == "cuda":  # enough of them to fill every batch size
+            rows = np.resize(rows, max(len(rows), sum(BATCH_SIZES)))
+        found = answers(self._bundle, plan, (images[row] for row in rows), self._cache)
+        return str(require_parity(self._bundle.manifest, expected[:, rows], found))
 
 
-def measure_drift(manifest: Manifest, expected: Probabilities, found: Probabilities) -> Drift:
-    """Of the version's default answers, given two sets of [members, views, classes]."""
-    judge = Judge(manifest, Question())
-    return Drift.between(judge.replay(expected), judge.replay(found))
+def measure_parity(manifest: Manifest, expected: Probabilities, found: Probabilities) -> Parity:
+    """Of the version's calibrated answers, given two sets of [members, images, classes]."""
+    # In full: the least change can make adaptive mode ask one member more, in any precision.
+    judge = Judge(manifest, Question(mode="full"))
+    return Parity.between(judge.fuse(expected), judge.fuse(found), (expected, found))
+
+
+def require_parity(manifest: Manifest, expected: Probabilities, found: Probabilities) -> Parity:
+    if not (parity := measure_parity(manifest, expected, found)).passes:
+        raise EngineError(str(parity))
+    return parity
 
 
 def _time_plans(
-    bundle: Bundle, plans: list[Plan], probes: Pixels, notes: list[str], cache: Path | None
+    bundle: Bundle, plans: list[Plan], image: Pixels, notes: list[str], cache: Path | None
 ) -> dict[Plan, float]:
     """Member runs a second, of each plan that runs, on just enough members to occupy it."""
     rates = {}
@@ -156,7 +203,7 @@ def _time_plans(
             slow_to_build = cache if plan.device == "cuda" else None
             pool = MemberPool(dataclasses.replace(bundle, manifest=sample), plan, slow_to_build)
             with contextlib.closing(pool):
-                batch = [pool.prepare(probes[0])] * _TIMED_IMAGES[plan.device]
+                batch = [pool.prepare(image)] * _TIMED_IMAGES[plan.device]
                 best_ms = min(_time_ms(pool, batch) for _ in range(_TIMED_ROUNDS))
             rates[plan] = 1000 * len(batch) * len(sample.members) / best_ms
         except EngineError as error:
@@ -175,21 +222,8 @@ def answers(
 ) -> Probabilities:
     """Every member's, of shape [members, probes, classes]."""
     with contextlib.closing(MemberPool(bundle, plan, cache)) as pool:
-        batches = batched(map(pool.prepare, probes), pool.batch_size)
+        # On a GPU each batch size has kernels and a graph of its own.
+        sizes = itertools.cycle(BATCH_SIZES if plan.device == "cuda" else [pool.batch_size])
+        prepared = map(pool.prepare, probes)
+        batches = iter(lambda: list(itertools.islice(prepared, next(sizes))), [])
         return np.concatenate([pool.run(batch).probabilities for batch in batches], axis=1)
-
-
-def check_parity(expected: Probabilities, found: Probabilities) -> None:
-    """Raise `EngineError` unless two sets of [members, images, classes] say the same."""
-    fused, expected_fused = found.mean(axis=0), expected.mean(axis=0)
-    fused_change = abs(fused - expected_fused).max(axis=1).mean()
-    member_change = abs(found - expected).max()
-    # Written so that NaN fails.
-    if not (fused_change <= MAX_MEAN_FUSED_CHANGE and member_change <= MAX_MEMBER_CHANGE):
-        raise EngineError(
-            f"its probabilities differ from float32's by {fused_change:.3f} on average "
-            f"and by up to {member_change:.3f} in one member"
-        )
-    chosen = expected_fused[np.arange(len(fused)), fused.argmax(axis=1)]
-    if (expected_fused.max(axis=1) - chosen > NEAR_TIE).any():
-        raise EngineError("it changes the label of a probe")

@@ -20,11 +20,12 @@ _PROBES, _VARIANT = _PRIVATE / "probes.npy", _PRIVATE / "int8.json"
 def _layout(manifest: Manifest, variant: Variant | None) -> dict[Path, str]:
     """Each file's place in the folder, and its hash."""
     members = manifest.members
-    lists = {member.learned_from for member in members if member.learned_from}
+    lists = filter(None, {manifest.fitted_from, *(member.learned_from for member in members)})
+    private = filter(None, {manifest.groups, *(variant.digests if variant else ())})
     return (
         {Path("members", f"{member.name}.onnx"): member.sha256 for member in members}
         | {Path("learned", f"{digest[:16]}.txt"): digest for digest in lists}
-        | {_PRIVATE / digest: digest for digest in (variant.digests if variant else ())}
+        | {_PRIVATE / digest: digest for digest in private}
     )
 
 
@@ -53,7 +54,8 @@ def write_export(bundle: Bundle, folder: Path, *, probes: bool = False) -> None:
         raise NotFoundError(f"cannot export {bundle.manifest.reference} whole: {PROBES_ELSEWHERE}")
     if variant := bundle.variants.get("int8") if probes else None:
         bundle.verify_variant(variant.precision)
-    sources = {place: bundle.files[d] for place, d in _layout(bundle.manifest, variant).items()}
+    manifest = bundle.manifest if probes else bundle.manifest.model_copy(update={"groups": None})
+    sources = {place: bundle.files[d] for place, d in _layout(manifest, variant).items()}
     if probes and bundle.probes:
         sources[_PROBES] = bundle.probes
     folder.mkdir(parents=True, exist_ok=True)
@@ -64,8 +66,8 @@ def write_export(bundle: Bundle, folder: Path, *, probes: bool = False) -> None:
             shutil.copyfile(source, staging / place)
         if variant and variant.files:
             (staging / _VARIANT).write_text(variant.unchecked.model_dump_json(indent=2), "utf-8")
-        (staging / "README.md").write_text(model_card(bundle.manifest), "utf-8")
-        (staging / MANIFEST_FILE).write_text(bundle.manifest.model_dump_json(indent=2), "utf-8")
+        (staging / "README.md").write_text(model_card(manifest), "utf-8")
+        (staging / MANIFEST_FILE).write_text(manifest.model_dump_json(indent=2), "utf-8")
         for entry in sorted(staging.iterdir(), key=lambda path: path.name == MANIFEST_FILE):
             entry.rename(folder / entry.name)
 

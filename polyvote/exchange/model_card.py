@@ -14,7 +14,8 @@ _USING_MEMBERS = (
 )
 _USING_ONE_FILE = (
     "`pixels` takes uint8 `[batch, height, width, 3]` in RGB, resized as above; members that read "
-    "images in another way take `pixels2` and so on. The output is `probabilities`. The model's "
+    "images in another way take `pixels2` and so on. The outputs are `probabilities`, and "
+    "`label`, the position of the answer among the labels. The model's "
     "metadata lists its `labels`, and under `inputs` any channels or intensity range to read."
 )
 

@@ -1,43 +1,60 @@
 """The table of rules, and what a version stores for them."""
 
 from collections.abc import Callable
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 from pydantic import model_validator
 
 from polyvote.arrays import Indices, Probabilities
 from polyvote.errors import InvalidInputError
-from polyvote.fusion.fused import Fused
 from polyvote.fusion.ridge import Ridge, fit_ridge
 from polyvote.fusion.voting import majority, runoff
 from polyvote.fusion.weights import Weights, fit_weights
 from polyvote.record import Record
 
 
-def _mean(members: Probabilities, fusion: "Fusion") -> Fused:
+class Fused(NamedTuple):
+    probabilities: Probabilities  # [images, classes]; each row sums to 1
+    winners: Indices  # [images]; a vote may choose another class than the likeliest
+
+
+def _mean(members: Probabilities, fusion: "Fusion") -> Probabilities:
     """Over the members that voted: in adaptive mode the others' rows are zeros."""
-    return Fused.likeliest(members.sum(axis=0) / members.any(axis=2).sum(axis=0)[:, None])
+    return np.asarray(members.sum(axis=0) / members.any(axis=2).sum(axis=0)[:, None])
 
 
-def _weighted(members: Probabilities, fusion: "Fusion") -> Fused:
-    return Fused.likeliest(np.average(members, axis=0, weights=fusion.weights))
+def _weighted(members: Probabilities, fusion: "Fusion") -> Probabilities:
+    return np.asarray(np.average(members, axis=0, weights=fusion.weights))
 
 
-def _ridge(members: Probabilities, fusion: "Fusion") -> Fused:
+def _ridge(members: Probabilities, fusion: "Fusion") -> Probabilities:
     assert fusion.ridge is not None  # `choose` has checked
-    return Fused.likeliest(fusion.ridge.predict(members))
+    return fusion.ridge.predict(members)
 
 
-RULES: dict[str, Callable[[Probabilities, "Fusion"], Fused]] = {
-    "mean": _mean,
-    "weighted": _weighted,
-    "majority": lambda members, fusion: majority(members, fusion.ranking),
-    "ridge": _ridge,
+class Rule(NamedTuple):
+    probabilities: Callable[[Probabilities, "Fusion"], Probabilities] = _mean
+    winners: Callable[[Probabilities, "Fusion"], Indices] | None = None
+    """For a rule that counts votes, which choose the label only. Otherwise the likeliest wins."""
+    needs: str | None = None
+    """The field of `Fusion` that must have been fitted."""
+
+
+RULES = {
+    "mean": Rule(),
+    "weighted": Rule(_weighted, needs="weights"),
+    "majority": Rule(winners=lambda members, fusion: majority(members, fusion.ranking)),
+    "ridge": Rule(_ridge, needs="ridge"),
     # With one seat to fill, the single transferable vote is an instant runoff.
-    "irv": lambda members, _: runoff(members),
-    "stv": lambda members, _: runoff(members),
+    "irv": Rule(winners=lambda members, _: runoff(members)),
+    "stv": Rule(winners=lambda members, _: runoff(members)),
 }
+
+
+def calibrated_as(rule: str) -> str:
+    """The first rule that gives the same probabilities, and so shares its calibration."""
+    return next(n for n, each in RULES.items() if each.probabilities is RULES[rule].probabilities)
 
 
 class Fusion(Record):
@@ -64,7 +81,10 @@ class Fusion(Record):
 
     def fuse(self, members: Probabilities, rule: str | None = None) -> Fused:
         """Fuse probabilities of shape [members, images, classes]."""
-        return RULES[self.choose(rule)](members, self)
+        chosen = RULES[self.choose(rule)]
+        fused = chosen.probabilities(members, self)
+        winners = chosen.winners(members, self) if chosen.winners else fused.argmax(axis=1)
+        return Fused(fused, winners)
 
     def check_sizes(self, members: int, classes: int) -> None:
         """Raise `ValueError` if it was fitted for an ensemble of another shape."""
@@ -77,8 +97,7 @@ class Fusion(Record):
 
     @property
     def usable_rules(self) -> list[str]:
-        learned = {"weighted": self.weights, "ridge": self.ridge}
-        return [name for name in RULES if learned.get(name, True) is not None]
+        return [name for name, rule in RULES.items() if not rule.needs or getattr(self, rule.needs)]
 
     def _problem_with(self, rule: str) -> str | None:
         if rule in (usable := self.usable_rules):

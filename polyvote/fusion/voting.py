@@ -5,29 +5,28 @@ from collections.abc import Sequence
 import numpy as np
 
 from polyvote.arrays import Indices, Probabilities
-from polyvote.fusion.fused import Fused
 
 
-def majority(members: Probabilities, ranking: Sequence[int] | None) -> Fused:
+def majority(members: Probabilities, ranking: Sequence[int] | None) -> Indices:
     """The class with most votes. Among tied classes, the one that the best member voted for."""
     count, images, classes = members.shape
     rows = np.arange(images)
     votes = members.argmax(axis=2)[list(ranking or range(count))]
     tally = _tally(votes, classes)
     best_backer = tally[rows, votes].argmax(axis=0)
-    return Fused(tally / count, votes[best_backer, rows])
+    return np.asarray(votes[best_backer, rows])
 
 
-def runoff(members: Probabilities) -> Fused:
-    """An instant runoff, with each class's share of the votes in the round that decided it."""
+def runoff(members: Probabilities) -> Indices:
+    """The winners of an instant runoff."""
     count, _, classes = members.shape
     tally = _tally(members.argmax(axis=2), classes)
-    winners = tally.argmax(axis=1)
+    winners: Indices = tally.argmax(axis=1)
     # Most images have an outright majority, and need no ballot sorted.
     split = 2 * tally.max(axis=1) <= count
     if split.any():
-        tally[split], winners[split] = _count_rounds(members[:, split], tally[split])
-    return Fused(tally / count, winners)
+        winners[split] = _count_rounds(members[:, split], tally[split])
+    return winners
 
 
 def _tally(votes: Indices, classes: int) -> Indices:
@@ -37,10 +36,10 @@ def _tally(votes: Indices, classes: int) -> Indices:
     return tally
 
 
-def _count_rounds(members: Probabilities, first_votes: Indices) -> tuple[Indices, Indices]:
-    """The deciding round's tally [images, classes] and the winners, counted as PyRankVote does."""
+def _count_rounds(members: Probabilities, first_votes: Indices) -> Indices:
+    """The winners, counted as PyRankVote does."""
     count, images, classes = members.shape
-    tally, winners = np.zeros_like(first_votes), np.zeros(images, np.int64)
+    winners = np.zeros(images, np.int64)
     rows = np.arange(images)
     candidates = _candidates(members, first_votes)
     # [members, images, candidates]: a candidate's place on a ballot, or `classes` once it is out.
@@ -50,7 +49,6 @@ def _count_rounds(members: Probabilities, first_votes: Indices) -> tuple[Indices
         order = np.lexsort(np.sort(places, axis=0)[::-1])
         votes = (places == 0).sum(axis=0)
         standing = np.take_along_axis(votes, order, axis=1)
-        tally[rows[:, None], candidates] = votes
         winners[rows] = candidates[np.arange(len(rows)), order[:, 0]]
 
         # Out goes each that could not pass the one above it, even with all the votes below it.
@@ -61,7 +59,7 @@ def _count_rounds(members: Probabilities, first_votes: Indices) -> tuple[Indices
 
         undecided = (2 * standing[:, 0] <= count) & ((~out).sum(axis=1) > 1)
         rows, candidates, places = rows[undecided], candidates[undecided], places[:, undecided]
-    return tally, winners
+    return winners
 
 
 def _candidates(members: Probabilities, first_votes: Indices) -> Indices:

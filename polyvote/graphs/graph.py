@@ -14,7 +14,7 @@ from polyvote.errors import EngineError
 from polyvote.preprocessing import Preprocessing
 
 _OPSET = 13  # the first that has a scale for each channel
-_WEIGHTED = {"Conv", "Gemm", "MatMul"}
+_STARTS_A_LAYER = {"Conv", "Gemm", "MatMul", "QuantizeLinear"}
 
 
 class Graph:
@@ -64,8 +64,10 @@ class Graph:
         The last node's output is all that the rest reads. Empty if the graph has no such cut.
         """
         nodes = self.needed(self.nodes)
-        weighted = [index for index, node in enumerate(nodes) if node.op_type in _WEIGHTED]
-        for end in range(weighted[1], weighted[0], -1) if len(weighted) > 1 else ():
+        layers = [index for index, node in enumerate(nodes) if node.op_type in _STARTS_A_LAYER]
+        if len(layers) < 2 or nodes[layers[0]].op_type == "QuantizeLinear":
+            return []
+        for end in range(layers[1], layers[0], -1):
             made = {self.inputs[0].name, *(name for node in nodes[:end] for name in node.output)}
             read = {name for node in nodes[end:] for name in _all_inputs(node)}
             if made & read == {nodes[end - 1].output[0]}:
@@ -103,14 +105,30 @@ class Graph:
     ) -> onnx.ModelProto:
         """The tensors `shown` become outputs, after the model's first."""
         outputs = [self._model.graph.output[0], *map(helper.make_empty_tensor_value_info, shown)]
-        kept = self.needed(nodes or self.nodes, shown)
+        return self._build(self.needed(nodes or self.nodes, shown), self.inputs, outputs)
+
+    def split_at_stem(self) -> list[onnx.ModelProto]:
+        """Models to run one after the other: the stem, if there is one, and the rest."""
+        if not (stem := self.stem()):
+            return [self.to_model()]
+        cut = [helper.make_tensor_value_info(stem[-1].output[0], onnx.TensorProto.FLOAT, None)]
+        rest, output = self.needed(self.nodes)[len(stem) :], self._model.graph.output[0]
+        first = onnx.shape_inference.infer_shapes(self._build(stem, self.inputs, cut))
+        return [first, self._build(rest, first.graph.output, [output])]
+
+    def _build(
+        self,
+        kept: Sequence[NodeProto],
+        inputs: Sequence[onnx.ValueInfoProto],
+        outputs: Sequence[onnx.ValueInfoProto],
+    ) -> onnx.ModelProto:
         needed = {name for node in kept for name in _all_inputs(node)}
         constants = [
             numpy_helper.from_array(value, name)
             for name, value in self.constants.items()
             if name in needed
         ]
-        graph = helper.make_graph(kept, "member", self.inputs, outputs, constants)
+        graph = helper.make_graph(kept, "member", inputs, outputs, constants)
         return helper.make_model(
             graph,
             ir_version=max(7, self._model.ir_version),
@@ -127,8 +145,12 @@ def _all_inputs(node: NodeProto) -> Iterator[str]:
             yield from _all_inputs(inner)
 
 
+def load_graph(path: Path) -> Graph:
+    return Graph(onnx.load(path, "protobuf"))
+
+
 def input_name(path: Path) -> str:
-    return Graph(onnx.load(path, "protobuf")).inputs[0].name
+    return load_graph(path).inputs[0].name
 
 
 def normalising_model(way: Preprocessing) -> onnx.ModelProto:

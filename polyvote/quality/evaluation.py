@@ -1,10 +1,10 @@
 """What an ensemble's scores on labelled files come to."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from polyvote.answers import Judge
-from polyvote.calibration import entropy
+from polyvote.calibration import entropy, prediction_sets
 from polyvote.ensemble import Ensemble
 from polyvote.options import Mode
 from polyvote.quality.evidence import Evidence
@@ -33,18 +33,21 @@ class Evaluation(Metrics):
     errors_caught_by_members: list[float | None]
     runtime: Runtime
     left_out: int
-    """Images that a member learned from."""
+    """Images that the version learned or was fitted from, and the rest of their groups."""
+    left_out_by_reason: dict[str, int]
     unrecorded_members: int
     """Members that do not say what they learned from, so that it could not be left out."""
     failures: tuple[Failure, ...]
 
 
-def evaluate(ensemble: Ensemble, scores: Scores, question: Question) -> Evaluation:
+def evaluate(
+    ensemble: Ensemble, scores: Scores, left_out: Mapping[str, int], question: Question
+) -> Evaluation:
     manifest, judge, targets = ensemble.manifest, Judge(ensemble.manifest, question), scores.targets
     fused = judge.fuse(heard := manifest.heard(scores.members, question.mode, question.fusion))
     sets = None
     if judge.threshold is not None:
-        admitted = fused.probabilities >= judge.threshold
+        admitted = prediction_sets(fused, judge.threshold)
         held, size = admitted[range(len(targets)), targets].mean(), admitted.sum(axis=1).mean()
         sets = Sets(asked=question.coverage, coverage=held, mean_size=size)
     alone = [errors_caught(entropy(own), own.argmax(axis=1) == targets) for own in scores.members]
@@ -59,7 +62,8 @@ def evaluate(ensemble: Ensemble, scores: Scores, question: Question) -> Evaluati
         errors_caught=errors_caught(entropy(fused.probabilities), fused.winners == targets),
         errors_caught_by_members=alone,
         runtime=ensemble.runtime,
-        left_out=len(scores.left_out),
+        left_out=sum(left_out.values()),
+        left_out_by_reason=left_out,
         unrecorded_members=manifest.unrecorded_members,
         failures=scores.failures,
     )

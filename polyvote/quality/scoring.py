@@ -1,8 +1,8 @@
-"""Runs every member over labelled files, leaving out those that any of them learned from."""
+"""Runs every member over labelled files, leaving out those that the version has used."""
 
 import math
-from collections.abc import Callable, Sequence, Set
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -28,45 +28,55 @@ class Scores:
     targets: Indices
     positions: Sequence[int]  # among the files that were given
     hashes: Sequence[tuple[str, str]]  # of the file, and of its pixels
-    left_out: Sequence[int]  # the positions of those that a member learned from
+    left_out: Mapping[int, str]  # the reason, by position
     failures: tuple[Failure, ...]
     costs_ms: NDArray[np.float64]  # each member's time for an image, with the machine kept busy
+
+    def only(self, rows: list[int]) -> "Scores":
+        return replace(
+            self,
+            members=self.members[:, rows],
+            targets=self.targets[rows],
+            positions=[self.positions[row] for row in rows],
+            hashes=[self.hashes[row] for row in rows],
+        )
 
 
 def score(
     ensemble: Ensemble,
     labelled: Sequence[tuple[Path, str]],
-    learned: Set[str],
+    used: Mapping[str, str],
     question: Question,
     on_progress: Callable[[int, int], None],
     most: float = math.inf,
 ) -> Scores:
-    """It stops once it has about `most` images."""
+    """`used` has the reason to leave an image out, by its hash. It stops near `most` images."""
     question.check(ensemble.manifest)
     column = _match_labels({label for _, label in labelled}, ensemble.manifest.labels)
     hashes: dict[int, tuple[str, str]] = {}
 
-    def decode(position: int) -> Prepared | ImageError | None:
-        """None for an image that a member learned from, in this file or in another."""
+    def decode(position: int) -> Prepared | ImageError | str:
+        """Or the reason to leave the image out, which may have been used in another file."""
         try:
             data = read_file(labelled[position][0])
         except ImageError as error:
             return error
-        if (file_hash := hash_bytes(data)) in learned:
-            return None
+        if (file_hash := hash_bytes(data)) in used:
+            return used[file_hash]
         image, _ = ensemble.decode(data, question)
         if isinstance(image, ImageError):
             return image
         pixel_hashes = [hash_pixels(view) for view in image]
         hashes[position] = file_hash, pixel_hashes[0]
-        return image if learned.isdisjoint(pixel_hashes) else None
+        return next((used[each] for each in pixel_hashes if each in used), image)
 
     scored: dict[int, Probabilities] = {}
-    failures, seen, timing = [], [], Timing()
+    left_out: dict[int, str] = {}
+    failures, timing = [], Timing()
     decoded = enumerate(map_ahead(decode, range(len(labelled))))
     for batch in batched(decoded, ensemble.batch_size):
-        seen += [position for position, image in batch if image is None]
-        unseen = {position: image for position, image in batch if image is not None}
+        left_out |= {position: image for position, image in batch if isinstance(image, str)}
+        unseen = {position: image for position, image in batch if not isinstance(image, str)}
         outcomes = ensemble.outcomes(list(unseen.values()), timing)
         for position, outcome in zip(unseen, outcomes, strict=True):
             if isinstance(outcome, PolyvoteError):
@@ -78,22 +88,17 @@ def score(
         if len(scored) >= most:
             break
 
-    if not scored:
-        example = f" (first: {failures[0].error.message})" if failures else ""
-        raise DataError(
-            f"nothing is left to evaluate: members learned from {len(seen)} of the images, "
-            f"and {len(failures)} could not be read{example}"
-        )
+    shape = len(ensemble.manifest.members), len(ensemble.manifest.labels)
     plan, busy_ms = ensemble.choice.plan, np.array(list(timing.members.values()))
     at_once = plan.workers // (LANES if plan.device == "cuda" else 1)  # a card has one thread
     return Scores(
-        members=np.stack(list(scored.values()), axis=1),
+        members=np.reshape(list(scored.values()), (-1, *shape)).swapaxes(0, 1),
         targets=np.array([column[labelled[position][1]] for position in scored]),
         positions=list(scored),
         hashes=[hashes[position] for position in scored],
-        left_out=seen,
+        left_out=left_out,
         failures=tuple(failures),
-        costs_ms=busy_ms / len(scored) / at_once,
+        costs_ms=busy_ms / max(1, len(scored)) / at_once,
     )
 
 

@@ -9,9 +9,18 @@ import onnx
 import onnxruntime
 import pytest
 
+from polyvote import read_image
+from polyvote.fusion import Fusion
 from polyvote.manifest import Bundle, Manifest
 from polyvote.names import Reference
-from tests.support.models import colour_model, member_of, residual_model, write_colours
+from tests.support.models import (
+    LABELS,
+    bundle_of,
+    colour_model,
+    member_of,
+    residual_model,
+    write_colours,
+)
 from tests.support.server import REFERENCE
 
 
@@ -41,6 +50,37 @@ def test_a_single_file_gives_the_calibrated_answers(cli, registry, tmp_path):
             answer["probabilities"], abs=1e-5
         )
     assert "exists already" in cli("export", "c", "-o", path, "--single-file", fails=True).err
+
+
+@pytest.mark.parametrize(
+    ("rule", "classes"), [("weighted", 3), ("majority", 3), ("ridge", 3), ("ridge", 1)]
+)
+def test_a_single_file_keeps_the_versions_own_rule(cli, registry, tmp_path, rule, classes):
+    orders = (0, 1, 2), (1, 2, 0), (2, 0, 1), (0, 2, 1)
+    bundle = bundle_of(
+        "c", [colour_model(tmp_path / f"{n}.onnx", n + 1, o) for n, o in enumerate(orders)]
+    )
+    ridge = {"coefficients": np.random.default_rng(0).normal(0, 0.4, 4 * 3 * classes).tolist()}
+    fusion = Fusion(rule=rule, ranking=(2, 0, 3, 1), weights=(0.6, 0.1, 0.1, 0.2), ridge=ridge)
+    registry.add_version(
+        Bundle(bundle.manifest.model_copy(update={"fusion": fusion}), bundle.files)
+    )
+    cli("export", "c", "-o", path := tmp_path / "one.onnx", "--single-file")
+    onnx.checker.check_model(path, full_check=True)
+    photos = sorted(write_colours(tmp_path / "data", 10).glob("*/*"))
+    pixels = np.stack([read_image(photo.read_bytes()) for photo in photos])
+    found, labels = onnxruntime.InferenceSession(path).run(None, {"pixels": pixels})
+    served = cli("predict", "c", *photos, *REFERENCE, "--json").json()["predictions"]
+    assert [LABELS[index] for index in labels] == [answer["label"] for answer in served]
+    wanted = [list(answer["probabilities"].values()) for answer in served]
+    assert found == pytest.approx(np.array(wanted), abs=1e-5)
+
+
+def test_a_single_file_refuses_a_rule_that_it_cannot_hold(cli, tmp_path):
+    model = colour_model(tmp_path / "m.onnx")
+    cli("import", "c", model, "--labels", ",".join(LABELS), "--fusion", "irv")
+    printed = cli("export", "c", "-o", tmp_path / "one.onnx", "--single-file", fails=True)
+    assert "cannot hold the fusion rule irv" in printed.err
 
 
 def test_users_words_stay_text_in_a_card_and_a_report(cli, tmp_path):

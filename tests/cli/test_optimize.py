@@ -8,6 +8,7 @@ import pytest
 from polyvote import Ensemble
 from polyvote.engines.choice import choose_plan
 from polyvote.errors import EngineError
+from polyvote.gate import MAX_MEAN_CHANGE
 from polyvote.hashes import hash_file
 from polyvote.names import Reference
 from polyvote.options import EngineOptions
@@ -41,8 +42,8 @@ def test_int8_is_gated_served_exported_on_request_and_deleted(cli, register, dat
     register(3, 4)
     result = cli("optimize", "c", "--data", data, "--json").json()
     assert result["images"] == {"tuning": 60, "check": 60}
-    drift = result["variant"]["drift"]
-    assert (drift["views"], len(result["variant"]["files"])) == (240, 2)
+    drift = result["variant"]["parity"]
+    assert (drift["images"], len(result["variant"]["files"])) == (240, 2)
     assert 0 < drift["mean_change"] <= 0.005
     assert "int8 (members: 2 int8 whole) passed" in cli("ensembles", "show", "c@1").out
 
@@ -76,7 +77,7 @@ def test_another_processor_repeats_the_check(cli, register, registry, data, tmp_
     save_check(images, answers * 0.97 + 0.01, moved := tmp_path / "moved")
     elsewhere = variant.model_copy(update={"checked_on": "other", "probes": hash_file(moved)})
     files = {**bundle.files, elsewhere.probes: moved}
-    with pytest.raises(EngineError, match=r"rejected: on 240 views.* averages 0\.0[12]"):
+    with pytest.raises(EngineError, match=r"rejected: on 240 images.* differ by 0\.0[12]"):
         Ensemble(
             dataclasses.replace(bundle, files=files, variants={"int8": elsewhere}),
             EngineOptions(precision="int8"),
@@ -86,7 +87,7 @@ def test_another_processor_repeats_the_check(cli, register, registry, data, tmp_
 def test_a_variant_that_fails_is_recorded_and_never_served(cli, registry, data, home, tmp_path):
     registry.add_version(bundle_of("c", [residual_model(tmp_path / "m.onnx", spike=1e4)]))
     assert "failed its gate" in cli("optimize", "c", "--data", data).out
-    assert len(stored_files(home)) == 1
+    assert len(stored_files(home)) == 2  # the member, and the list of held-out images
     assert "failed its gate" in cli("predict", "c", data, "--precision", "int8", fails=True).err
 
 
@@ -96,8 +97,9 @@ def test_a_failure_keeps_the_variant_that_passed_and_damage_falls_back(
     register(3, 4)
     cli("optimize", "c", "--data", data, "--promote")
     passed = registry.resolve(Reference("c")).bundle.variants
-    monkeypatch.setattr("polyvote.variants.MAX_MEAN_CHANGE", 0)
+    monkeypatch.setattr("polyvote.gate.MAX_MEAN_CHANGE", 1e-9)
     assert "failed its gate" in cli("optimize", "c", "--data", data).out
+    monkeypatch.setattr("polyvote.gate.MAX_MEAN_CHANGE", MAX_MEAN_CHANGE)
     assert registry.resolve(Reference("c")).bundle.variants == passed
 
     bundle, options = registry.resolve(Reference("c")).bundle, EngineOptions()
@@ -155,6 +157,22 @@ def test_pruning_drops_the_member_that_misleads(cli, registry, data, tmp_path):
     (tmp_path / "red.png").write_bytes(picture(RED))
     reply = cli("predict", "c@2", tmp_path / "red.png", *REFERENCE, "--json").json()
     assert (reply["mode"], reply["predictions"][0]["stopped_early"]) == ("adaptive", True)
-    assert 1 <= cli("evaluate", "c@2", data, *REFERENCE, "--json").json()["mean_voters"] < 2
+    new = write_colours(tmp_path / "new", 10, seed=1)
+    assert 1 <= cli("evaluate", "c@2", new, *REFERENCE, "--json").json()["mean_voters"] < 2
     assert "the cheapest takes" in cli("optimize", "c", "--budget-ms", 1e-5, *flags, fails=True).err
     assert cli("optimize", "c@2", "--budget-ms", 1000, *flags).json()["new_version"] is None
+
+
+def test_neither_an_interruption_nor_a_useless_version_is_promoted(
+    cli, register, registry, data, tmp_path, monkeypatch
+):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    register(3)
+    monkeypatch.setattr("training.optimising.attach_int8", interrupt)
+    cli("optimize", "c", "--data", data, "--promote", fails=True)
+    registry.add_version(bundle_of("c", [colour_model(tmp_path / "wrong.onnx", 3, (1, 2, 0))]))
+    printed = cli("optimize", "c@3", "--data", data, "--promote", "--no-int8", "--json", fails=True)
+    assert "c@4 is no better than guessing" in printed.err
+    assert registry.describe("c").aliases == {"live": 1}

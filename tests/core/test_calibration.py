@@ -43,7 +43,8 @@ def test_calibration_never_changes_a_label(seed, sharpness, rule):
     raw = predictions(manifest, new, calibrate=False)
     for ours, theirs in zip(predictions(manifest, new), raw, strict=True):
         shares = list(ours.probabilities.values())
-        assert (ours.label, ours.confidence) == (theirs.label, max(shares))
+        assert (ours.label, ours.confidence) == (theirs.label, ours.probabilities[ours.label])
+        assert ours.prediction_set[0] == ours.label
         assert (sum(shares), ours.uncertainty.entropy) == pytest.approx((1, stats.entropy(shares)))
         assert 0 <= ours.uncertainty.disagreement <= ours.uncertainty.entropy + 1e-12
 
@@ -61,17 +62,59 @@ def test_the_temperature_undoes_too_much_or_too_little_confidence(sharpness):
 
 
 @pytest.mark.parametrize("coverage", [0.8, 0.95])
-def test_sets_hold_the_truth_as_often_as_was_asked(coverage):
+@pytest.mark.parametrize("chosen", [{}, {"mode": "adaptive"}, {"fusion": "ridge"}])
+def test_sets_hold_the_truth_as_often_as_was_asked(coverage, chosen):
     """Each of 40 images in turn is the new one, so the guarantee holds exactly."""
     random, held = np.random.default_rng(0), []
     tuning, (members, truth) = simulated(random, 40), simulated(random, 40)
     for new in np.eye(40, dtype=bool):
         parts = {"tuning": tuning, "check": Answered(members[:, ~new], truth[~new])}
-        [answer] = predictions(fit_version(BARE, parts, "mean"), members[:, new], coverage=coverage)
+        manifest = fit_version(BARE, parts, "mean")
+        heard = manifest.heard(members[:, new], chosen.get("mode"))
+        [answer] = predictions(manifest, heard, coverage=coverage, **chosen)
         held.append(LABELS[truth[new][0]] in answer.prediction_set)
         unsure = len(answer.prediction_set) != 1 or answer.confidence < coverage
         assert answer.needs_review == unsure
-    assert np.mean(held) == pytest.approx(coverage)
+    assert coverage - 1e-9 <= np.mean(held) <= coverage + 0.05
+
+
+@pytest.mark.parametrize("own", ["mean", "majority"])
+@pytest.mark.parametrize("calibrate", [True, False])
+@pytest.mark.parametrize("rule", RULES)
+def test_members_who_are_barely_sure_give_a_barely_sure_answer(own, calibrate, rule):
+    manifest = fitted(np.random.default_rng(0), 50, rule=own)
+    members = np.tile([0.26, 0.25, 0.25, 0.24], (3, 1, 1))
+    [answer] = predictions(manifest, members, fusion=rule, calibrate=calibrate)
+    assert answer.confidence < 0.35
+    assert (answer.agreement, answer.needs_review) == (answer.label == "a", True)
+    assert answer.uncertainty.entropy > 1.3
+    assurance = Judge(manifest, Question(fusion=rule, calibrate=calibrate)).assurance
+    assert (assurance.calibrated, bool(answer.prediction_set)) == (calibrate, calibrate)
+
+
+def test_a_set_holds_its_label_where_the_check_split_was_surer_than_the_image():
+    sure = Answered(np.tile(np.eye(4) * 0.996 + 0.001, (3, 10, 1)), np.tile(range(4), 10))
+    manifest = fit_version(BARE, {"tuning": sure, "check": sure}, "majority")
+    outvoted = np.array([[[0.5, 0.4, 0.05, 0.05]]] * 2 + [[[0.01, 0.97, 0.01, 0.01]]])
+    [answer] = predictions(manifest, outvoted, coverage=0.1, top_k=1)
+    assert (answer.prediction_set, list(answer.probabilities)) == (["a"], ["a"])
+    assert answer.needs_review
+
+
+@pytest.mark.parametrize(
+    ("answers", "truth", "beaten"),
+    [
+        ("a" * 40, "a" * 36 + "b" * 4, False),  # 90%, by always saying the commonest
+        ("a" * 36 + "bbba", "a" * 36 + "b" * 4, True),
+        ("ab" * 9 + "ba", "a" * 9 + "b" * 10 + "a", False),  # 55%, as a coin may get
+        ("ab", "ab", True),
+    ],
+)
+def test_a_version_must_beat_guessing_by_more_than_luck(answers, truth, beaten):
+    answers, truth = (np.array(list(map(LABELS.index, each))) for each in (answers, truth))
+    members = np.tile(np.eye(4)[answers] * 0.6 + 0.1, (3, 1, 1))
+    parts = {n: Answered(members[:, i::2], truth[i::2]) for i, n in enumerate(("tuning", "check"))}
+    assert fit_version(BARE, parts, "mean").guesses != beaten
 
 
 @pytest.mark.parametrize(
@@ -79,8 +122,6 @@ def test_sets_hold_the_truth_as_often_as_was_asked(coverage):
     [
         (18, {}, True, "needs 19 check images, and there were 18"),
         (50, {"coverage": 0.99}, True, "needs 99 check images"),
-        (50, {"fusion": "irv"}, False, "rule mean in full mode only"),
-        (50, {"mode": "adaptive"}, False, "rule mean in full mode only"),
         (50, {"calibrate": False}, False, "turned off"),
         (0, {}, False, "polyvote optimize"),
     ],

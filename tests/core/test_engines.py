@@ -16,7 +16,7 @@ from polyvote.engines.choice import choose_plan
 from polyvote.engines.gpu.cards import gpu_names
 from polyvote.engines.pool import MemberPool
 from polyvote.engines.side_by_side import CpuEngine
-from polyvote.engines.trial import check_parity, run_trial
+from polyvote.engines.trial import run_trial
 from polyvote.errors import EngineError
 from polyvote.options import EngineOptions
 from polyvote.system import machine
@@ -27,6 +27,8 @@ needs_no_gpu = pytest.mark.skipif(
     bool(gpu_names()) or "CUDAExecutionProvider" in onnxruntime.get_available_providers(),
     reason="CUDA may work here",
 )
+
+ON_A_GPU = Plan(engine="onnxruntime", device="cuda", precision="fp32", workers=2, threads=1)
 
 
 class Shortcut(CpuEngine):
@@ -54,15 +56,6 @@ def test_the_fastest_engine_serves_only_if_it_matches_float32(tmp_path, monkeypa
     ) != wins
 
 
-def test_a_changed_label_fails_the_gate_unless_it_was_a_near_tie():
-    sure = np.tile([0.9, 0.1], (1, 20, 1))
-    close, clear = (np.append(sure, [[[p, 1 - p]]], axis=1) for p in (0.505, 0.53))
-    flipped = np.append(sure, [[[0.49, 0.51]]], axis=1)
-    check_parity(close, flipped)
-    with pytest.raises(EngineError, match="label"):
-        check_parity(clear, flipped)
-
-
 def test_a_choice_is_remembered_for_the_same_members_only(tmp_path, home):
     bundle, options = colour_bundle(tmp_path), EngineOptions(device="cpu")
     first = choose_plan(bundle, options, home)
@@ -84,9 +77,8 @@ def test_cuda_fails_loudly_and_auto_says_why_it_took_the_cpu(tmp_path, home):
 @needs_no_gpu
 @pytest.mark.filterwarnings("ignore:Specified provider")
 def test_onnx_runtimes_silent_fallback_to_the_cpu_is_caught(tmp_path):
-    [plan] = ENGINES["onnxruntime", "cuda"].plans("fp32", cores=1, members=1)
     with pytest.raises(EngineError, match="CUDA did not start"):
-        MemberPool(colour_bundle(tmp_path), plan)
+        MemberPool(colour_bundle(tmp_path), ON_A_GPU)
 
 
 @pytest.mark.parametrize(
@@ -136,8 +128,7 @@ def test_a_remembered_plan_that_no_longer_works_is_chosen_afresh(tmp_path, home)
     bundle = colour_bundle(tmp_path)
     choice = choose_plan(bundle, EngineOptions(), home)
     [memory] = (home / "cache" / "plans").iterdir()
-    [gone] = ENGINES["onnxruntime", "cuda"].plans("fp32", cores=1, members=2)
-    memory.write_text(choice.model_copy(update={"plan": gone}).model_dump_json())
+    memory.write_text(choice.model_copy(update={"plan": ON_A_GPU}).model_dump_json())
     with Ensemble(bundle, EngineOptions(), home) as ensemble:
         assert ensemble.runtime.device == "cpu"
 

@@ -39,12 +39,14 @@ def ballots(*votes, classes=3):
 
 @pytest.mark.parametrize("rule", RULES)
 @given(elections())
-def test_every_rule_gives_a_distribution_that_its_winner_tops(rule, election):
+def test_every_rule_gives_a_distribution_and_votes_choose_only_the_label(rule, election):
     fused = fit_fusion(*election).fuse(election[0], rule)
     assert np.allclose(fused.probabilities.sum(axis=1), 1)
     assert (fused.probabilities >= 0).all()
-    chosen = np.take_along_axis(fused.probabilities, fused.winners[:, None], axis=1)[:, 0]
-    assert (chosen == fused.probabilities.max(axis=1)).all()
+    if rule in ("majority", "irv", "stv"):
+        assert fused.probabilities == pytest.approx(election[0].mean(axis=0))
+    else:
+        assert (fused.winners == fused.probabilities.argmax(axis=1)).all()
 
 
 @pytest.mark.parametrize("rule", RULES)
@@ -61,7 +63,7 @@ def test_one_sure_member_sways_the_mean_but_not_the_majority():
     mean, majority = Fusion().fuse(members), Fusion().fuse(members, "majority")
     assert (mean.winners[0], majority.winners[0]) == (1, 0)
     assert mean.probabilities[0] == pytest.approx([0.4, 0.6])
-    assert majority.probabilities[0] == pytest.approx([2 / 3, 1 / 3])
+    assert majority.probabilities[0] == pytest.approx([0.4, 0.6])
 
 
 @pytest.mark.parametrize(
@@ -207,17 +209,15 @@ def test_ranked_rules_agree_with_pyrankvote_wherever_it_tosses_no_coin(
     assert compared > 50
 
 
-def test_a_runoff_reports_the_round_that_decided_it():
+def test_a_runoff_passes_on_the_votes_of_the_last():
     members = np.array([[[0.8, 0.1, 0.1]]] * 3 + [[[0.2, 0.5, 0.3]]] * 3 + [[[0.1, 0.3, 0.6]]])
-    fused = Fusion(rule="irv").fuse(members)
-    assert fused.winners[0] == 1
-    assert fused.probabilities[0] == pytest.approx([3 / 7, 4 / 7, 0])
+    assert Fusion(rule="irv").fuse(members).winners[0] == 1
 
 
 @pytest.mark.parametrize(("second", "winner"), [([0.125, 0.875], 1), ([0.25, 0.75], 0)])
 def test_a_full_tie_goes_to_mean_probability_and_then_to_the_first_class(second, winner):
     fused = Fusion(rule="stv").fuse(np.array([[second], [[0.75, 0.25]]]))
-    assert (fused.winners[0], *fused.probabilities[0]) == (winner, 0.5, 0.5)
+    assert fused.winners[0] == winner
 
 
 @pytest.mark.parametrize("rule", ["weighted", "ridge"])
@@ -243,11 +243,11 @@ def test_a_manifest_refuses_a_fusion_that_does_not_suit_it(fusion, problem):
         Manifest.model_validate(stored | {"fusion": fusion})
 
 
-@given(elections(), st.sampled_from(["mean", "majority"]))
-def test_euc_agrees_with_scikit_learn_even_with_ties_and_absent_classes(election, rule):
+@given(elections(), st.sampled_from([1, 9]))
+def test_euc_agrees_with_scikit_learn_even_with_ties_and_absent_classes(election, decimals):
     members, targets = election
     assume(len(set(targets)) > 1)
-    scores = Fusion().fuse(members, rule).probabilities
+    scores = Fusion().fuse(members).probabilities.round(decimals)
     areas = [roc_auc_score(targets == label, scores[:, label]) for label in set(targets)]
     assert euc(scores, targets) == pytest.approx(100 - 100 * np.mean(areas))
 

@@ -57,3 +57,11 @@ def test_schema_0003_keeps_its_calibration_and_its_int8_variant(tmp_path):
             assert answer.prediction_set == ["red"]
     registry.add_version(stored)
     assert len(registry.members()) == 2
+
+
+def test_a_stored_calibration_of_vote_shares_is_not_passed_off_as_one_of_probabilities(tmp_path):
+    _, registry = restore("0003", tmp_path)
+    with Ensemble(registry.resolve(Reference("votes")).bundle, REFERENCE_OPTIONS) as ensemble:
+        [answer] = ensemble.predict(picture((140, 125, 100)))
+    assert (answer.label, answer.prediction_set, answer.needs_review) == ("red", None, True)
+    assert answer.confidence == pytest.approx((0.500176 + 0.518) / 2, abs=1e-5)

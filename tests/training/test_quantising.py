@@ -79,5 +79,7 @@ def test_train_ends_by_putting_int8_to_the_gate(cli, train, tmp_path):
     write_tinted(data / "val", 36, seed=1)
     train(data, "--activations", "all", epochs=3)
     shown = cli("ensembles", "show", "tints", "--json").json()
-    assert shown["variants"]["int8"]["drift"]["views"] == 4 * 54
+    variant = shown["variants"]["int8"]
+    assert (len(variant["files"]), variant["parity"]["images"]) == (1, 4 * 54)
+    assert 0 < variant["parity"]["worst_change"] <= 0.05
     assert shown["stopping"]["confirmation"]["images"] == 54

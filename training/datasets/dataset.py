@@ -15,6 +15,7 @@ from polyvote.arrays import Pixels
 from polyvote.files import read_file
 from polyvote.hashes import hash_bytes, hash_pixels
 from polyvote.preprocessing import Preprocessing
+from polyvote.provenance import Used
 from polyvote.system.threads import map_ahead
 from training.datasets.cache import PixelCache
 from training.datasets.check import check_images
@@ -34,12 +35,14 @@ class Dataset:
         cache: PixelCache,
         preprocessing: Preprocessing,
         notes: list[str],
+        listed_labels: set[str],
     ) -> None:
         self.samples = [image.sample for image in images]
         self.file_hashes = [image.file_hash for image in images]
         self.pixel_hashes = [image.pixel_hash for image in images]
         self.parts = list(parts)
         self.labels = tuple(sorted({sample.label for sample in self.samples}))
+        self.skipped_labels = tuple(sorted(listed_labels - set(self.labels)))
         target_of = {label: target for target, label in enumerate(self.labels)}
         self.targets = np.array([target_of[sample.label] for sample in self.samples], np.int64)
         self.preprocessing = preprocessing
@@ -60,6 +63,13 @@ class Dataset:
     def pixels(self, indices: Sequence[int] | NDArray[np.integer]) -> Pixels:
         """uint8 [len(indices), height, width, 3], newly read and the caller's to change."""
         return self._cache.read([self._slots[index] for index in indices])
+
+    def used(self, indices: NDArray[np.integer]) -> Used:
+        hashes = (
+            kind[index] for kind in (self.file_hashes, self.pixel_hashes) for index in indices
+        )
+        groups = (self.samples[index].group_key for index in indices)
+        return Used(frozenset(hashes), frozenset(filter(None, groups)))
 
     def at_size(self, side: int, scratch: Path) -> Self:
         """The same images in the same parts, decoded again for another input size."""
@@ -108,7 +118,7 @@ def prepare(
         parts = assign_parts(images, known)
         on_failure.pop_all()
     notes = [*listing.notes, *left_out, *_split_notes(images, parts, known), *_range_notes(fitted)]
-    return Dataset(images, parts, cache, fitted, notes)
+    return Dataset(images, parts, cache, fitted, notes, labels)
 
 
 def _range_notes(fitted: Preprocessing) -> Iterator[str]:

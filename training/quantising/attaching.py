@@ -2,16 +2,14 @@
 
 import dataclasses
 import math
-import tempfile
 from collections.abc import Sequence
-from pathlib import Path
 
 from polyvote.arrays import Pixels
 from polyvote.errors import EngineError
 from polyvote.manifest import Manifest
 from polyvote.names import Reference
 from polyvote.variants import Variant
-from registry import Registry, storage_errors
+from registry import Registry
 from training.progress import Progress
 from training.quantising.building import build_int8
 
@@ -27,9 +25,9 @@ def attach_int8(
     """It is gated for the first of `versions`. The others must have the same members."""
     first, *others = (registry.resolve(Reference(each.name, each.version)) for each in versions)
     plain = dataclasses.replace(first.bundle, variants={})
-    with storage_errors(registry.home), tempfile.TemporaryDirectory(dir=registry.home) as scratch:
+    with registry.scratch() as scratch:
         try:
-            variant, files = build_int8(plain, tuning, check, Path(scratch), progress, deadline)
+            variant, files = build_int8(plain, tuning, check, scratch, progress, deadline)
         except EngineError as error:
             progress.note(f"No int8 variant was built: {error}.")
             return None

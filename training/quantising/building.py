@@ -10,20 +10,22 @@ import onnx
 from polyvote.arrays import Pixels, Probabilities
 from polyvote.engines import INT8, Plan
 from polyvote.engines.interface import machine_key
-from polyvote.engines.trial import answers, measure_drift
+from polyvote.engines.trial import answers, measure_parity
 from polyvote.errors import EngineError
+from polyvote.gate import COPIES, MIN_IMAGES, augmented, changes
 from polyvote.graphs.graph import Graph
 from polyvote.hashes import hash_bytes, hash_file
 from polyvote.manifest import Bundle, Manifest, Member
+from polyvote.probes import MAX_PROBES
 from polyvote.system.machine import usable_cores
-from polyvote.variants import MAX_MEAN_CHANGE, MIN_IMAGES, VIEWS, Variant, save_check, views
+from polyvote.variants import Variant, save_check
 from training.progress import Progress
 from training.quantising.balancing import balance
 from training.quantising.narrowing import find_activations, narrow
 from training.quantising.observing import Seen, observe
 from training.quantising.rounding import Method, candidates, round_to_int8
 
-MOST_IMAGES = 100  # of each split
+MOST_IMAGES = MAX_PROBES  # of each split
 # From the fastest to the most exact. After the last comes floating point.
 METHODS = (
     Method("whole", round_shortcuts=True),
@@ -31,13 +33,13 @@ METHODS = (
     Method("with a float first quarter", round_shortcuts=False, float_share=0.25),
 )
 _CALIBRATION_IMAGES = 32
-_TUNING_VIEWS = 2
-_AIM = 0.8  # of the gate's limit, since the check split will differ
+_TUNING_COPIES = 2
+_AIM = 0.8  # of the gate's limits, since the check split will differ
 
 
 def passes_per_member(images: int) -> int:
     """Roughly what a build costs, in float32 passes, with that many images in each split."""
-    return 2 * (VIEWS + _TUNING_VIEWS) * min(images, MOST_IMAGES) + 4 * _CALIBRATION_IMAGES
+    return 2 * (COPIES + _TUNING_COPIES) * min(images, MOST_IMAGES) + 4 * _CALIBRATION_IMAGES
 
 
 def build_int8(
@@ -54,11 +56,11 @@ def build_int8(
     progress.note("Checking int8 against float32 on the check split.")
     check = check[:MOST_IMAGES]
     expected, found = (
-        builder.ask(bundle.manifest, precision, check, VIEWS) for precision in ("fp32", "int8")
+        builder.ask(bundle.manifest, precision, check, COPIES) for precision in ("fp32", "int8")
     )
-    drift = measure_drift(bundle.manifest, expected, found)
-    variant = Variant(precision="int8", method=builder.method, drift=drift)
-    if not variant.drift.passes:
+    parity = measure_parity(bundle.manifest, expected, found)
+    variant = Variant(precision="int8", method=builder.method, parity=parity)
+    if not variant.parity.passes:
         return variant, {}
     save_check(check, expected, probes := folder / "check")
     passed = {"files": builder.replaced, "probes": hash_file(probes), "checked_on": machine_key()}
@@ -81,7 +83,7 @@ class _Builder:
         return "members: " + ", ".join(f"{n} {names[step]}" for step, n in sorted(counts.items()))
 
     def tune(self, progress: Progress, deadline: float) -> None:
-        """Start with the fastest method, and make the member that strays most more exact."""
+        """Start with the fastest method, and make the member that differs most more exact."""
         members = self._manifest.members
         for done, member in enumerate(members):
             progress.update("Building int8", done, len(members))
@@ -89,33 +91,37 @@ class _Builder:
         if not self.replaced:
             raise EngineError("the members have no convolutions to run in int8")
         expected, found = (
-            self.ask(self._manifest, precision, self._tuning, _TUNING_VIEWS)
+            self.ask(self._manifest, precision, self._tuning, _TUNING_COPIES)
             for precision in ("fp32", "int8")
         )
         while time.monotonic() < deadline:
-            drift = measure_drift(self._manifest, expected, found)
-            progress.note(f"On the tuning split, int8 strays by {drift.mean_change:.4f}.")
+            parity = measure_parity(self._manifest, expected, found)
+            progress.note(
+                f"On the tuning split, int8 differs from float32 by {parity.mean_change:.4f} on "
+                f"average and {parity.worst_change:.3f} at worst."
+            )
             # With over half of the members in floating point, little speed would be left to gain.
             last = len(METHODS) - (2 * (len(self.replaced) - 1) < len(self._steps))
             movable = [n for n, member in enumerate(members) if self._steps[member.sha256] < last]
-            if not movable or (drift.passes and drift.mean_change <= _AIM * MAX_MEAN_CHANGE):
+            if not movable or parity.share_of_limits <= _AIM:
                 break
-            strays = np.nan_to_num(abs(found - expected), nan=1).max(axis=2).mean(axis=1)
-            worst = members[max(movable, key=lambda n: strays[n])]
+            # Squared, so that a member with a few large changes counts for the worst-case limit.
+            errors = (changes(expected, found) ** 2).mean(axis=1)
+            worst = members[max(movable, key=lambda n: errors[n])]
             self._make(worst, self._steps[worst.sha256] + 1)
             changed = [n for n, member in enumerate(members) if member.sha256 == worst.sha256]
             only = {"members": tuple(members[n] for n in changed), "stopping": None}
             alone = self._manifest.model_copy(update=only)
-            found[changed] = self.ask(alone, "int8", self._tuning, _TUNING_VIEWS)
+            found[changed] = self.ask(alone, "int8", self._tuning, _TUNING_COPIES)
 
     def ask(self, manifest: Manifest, precision: str, images: Pixels, each: int) -> Probabilities:
-        """The members' answers on `each` views of every image."""
+        """The members' answers on `each` augmented copies of every image."""
         plan = Plan.reference(cores=usable_cores(), members=usable_cores())
         files = self.files
         if precision == "int8":
             plan = plan.model_copy(update={"engine": INT8.name, "precision": precision})
             files = files | {old: files[new] for old, new in self.replaced.items()}
-        return answers(Bundle(manifest, files), plan, views(images, each * len(images)))
+        return answers(Bundle(manifest, files), plan, augmented(images, each * len(images)))
 
     def _make(self, member: Member, step: int) -> None:
         digest = member.sha256

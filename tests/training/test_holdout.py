@@ -1,0 +1,67 @@
+"""`evaluate` and `optimize` never rest a figure on what a version has used."""
+
+import dataclasses
+import shutil
+
+from polyvote.names import Reference
+from tests.support.server import REFERENCE
+from tests.training.conftest import write_tinted
+
+
+def write_table(path, folder, group):
+    files = sorted(folder.glob("*/*"))
+    rows = [f"{file},{file.parent.name},{group(number)}" for number, file in enumerate(files)]
+    path.write_text("\n".join(["path,label,group", *rows]))
+    return path
+
+
+def test_nothing_that_was_learned_or_fitted_is_scored_nor_its_patients(
+    train, cli, registry, data, home, tmp_path
+):
+    def evaluate(name, images):
+        found = cli("evaluate", name, images, "--json", *REFERENCE).json()
+        return found["images"], found["left_out_by_reason"]
+
+    train(table := write_table(tmp_path / "t.csv", data, lambda n: f"Patient{n % 20}"), epochs=8)
+    assert evaluate("tints", table) == (0, {"learned": 48, "fitted": 12})
+    # New images only, half of them of the same patients.
+    new = write_tinted(tmp_path / "new", 10, seed=1)
+    later = write_table(tmp_path / "u.csv", new, lambda n: f"patient{n % 10 + 15}")
+    assert evaluate("tints", later) == (15, {"same_group": 15})
+
+    cli("export", "tints", "-o", tmp_path / "out")
+    assert not [f for f in (tmp_path / "out").rglob("*.*") if b"patient1" in f.read_bytes()]
+    assert not (tmp_path / "out" / "private").exists()
+    cli("import", "copy", tmp_path / "out")
+    shutil.copytree(new, data, dirs_exist_ok=True)
+    renamed = write_table(tmp_path / "v.csv", data, lambda n: "ab"[n % 30 > 24])
+    assert evaluate("copy", renamed) == (15, {"learned": 48, "fitted": 12, "same_group": 15})
+
+    # A version from before the lists were kept still has its name's splits.
+    bundle = registry.resolve(Reference("tints")).bundle
+    old = bundle.manifest.model_copy(update={"fitted_from": None, "groups": None})
+    registry.add_version(dataclasses.replace(bundle, manifest=old))
+    assert evaluate("tints@2", data) == (30, {"learned": 48, "fitted": 12})
+
+    cli("optimize", "tints", "--data", data, "--no-int8")
+    assert evaluate("tints@3", data) == (0, {"learned": 48, "fitted": 42})
+    for name in ("tints", "copy"):
+        cli("ensembles", "delete", name, "--force")
+    assert not list(home.glob("store/*"))
+
+
+def test_a_folder_that_needed_skip_bad_can_be_evaluated_and_optimized(train, cli, data, tmp_path):
+    extra = write_tinted(tmp_path / "extra", 2, seed=1)
+    shutil.copytree(extra / "2", data / "rare")
+    for label in ("10", "2"):
+        shutil.copy(extra / "10" / "1-0.png", data / label / "twin.png")
+    (data / "2" / "broken.png").write_bytes(b"no image")
+    train(data, "--skip-bad", epochs=8)
+    found = cli("evaluate", "tints", data, "--json", *REFERENCE).json()
+    assert (found["accuracy"], len(found["failures"])) == (None, 1)
+    assert found["left_out_by_reason"] == {"learned": 48, "fitted": 12, "skipped": 4}
+    assert "on its check split" in cli("evaluate", "tints", data, *REFERENCE).out
+    refitted = cli("optimize", "tints", "--data", data, "--no-int8", "--json").json()
+    assert refitted["images"] == {"tuning": 6, "check": 6}
+    (data / "rare").rename(data / "other")
+    assert "['other']" in cli("evaluate", "tints", data, *REFERENCE, fails=True).err

@@ -1,0 +1,206 @@
+"""Finds the images of a data set on which a finished version may be measured, or fitted again."""
+
+import random
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from polyvote.arrays import Pixels
+from polyvote.ensemble import Ensemble
+from polyvote.errors import DataError, ImageError
+from polyvote.files import read_file
+from polyvote.fitting import Answered
+from polyvote.hashes import hash_bytes, hash_pixels
+from polyvote.manifest import Bundle
+from polyvote.preprocessing import Preprocessing
+from polyvote.provenance import Provenance, Used
+from polyvote.quality.scoring import Scores, score
+from polyvote.question import Question
+from polyvote.replies import Failure
+from polyvote.system.threads import map_ahead
+from registry import Registry
+from training.datasets import Sample, list_samples
+from training.datasets.decoding import Image
+from training.datasets.splits import SET_ASIDE, halve
+from training.progress import Progress
+
+# More add little but time, and with many classes, gigabytes.
+_MOST_IMAGES, _MOST_PROBABILITIES = 10_000, 40_000_000
+_REASONS = {
+    "learned": "that a member learned from",
+    "fitted": "that the version was tuned or calibrated on",
+    "same_group": "whose group is named like, or holds, images that it has used",
+    "skipped": "that training would skip, for their class or a copy under another label",
+}
+
+
+class NothingLeftError(DataError):
+    """The version has used every image that could be read."""
+
+    def __init__(self, left_out: Mapping[str, int], failures: Sequence[Failure]) -> None:
+        super().__init__(f"no image is new to this version. {describe_left_out(left_out)}")
+        self.left_out, self.failures = dict(left_out), tuple(failures)
+
+
+def describe_left_out(counts: Mapping[str, int]) -> str:
+    reasons = ", ".join(
+        f"{counts[key]:,} {text}" for key, text in _REASONS.items() if counts.get(key)
+    )
+    return f"Left out {sum(counts.values()):,} image(s): {reasons}."
+
+
+def find_provenance(registry: Registry, bundle: Bundle) -> Provenance:
+    manifest, found = bundle.manifest, Provenance.of(bundle)
+    if manifest.fitted_from or not manifest.fusion.weights:
+        return found
+    # It was fitted before versions listed those images. The name's splits still tell.
+    placed = registry.placements(manifest.name).items()
+    return Provenance(found.learned, Used(frozenset(h for h, part in placed if part in SET_ASIDE)))
+
+
+@dataclass(frozen=True)
+class Holdout:
+    scores: Scores
+    samples: list[Sample]  # one for each image of `scores`
+    left_out: dict[str, int]  # by reason
+
+
+def score_holdout(
+    ensemble: Ensemble,
+    samples: Sequence[Sample],
+    used: Provenance,
+    question: Question,
+    progress: Progress,
+    most: float = np.inf,
+) -> Holdout:
+    """Run the members on the samples, but for those that were `used` and their groups."""
+    training, left_out = ensemble.manifest.training, Counter[str]()
+    reasons = dict.fromkeys(used.fitted.hashes, "fitted") | dict.fromkeys(
+        used.learned.hashes, "learned"
+    )
+    groups = set(used.learned.groups | used.fitted.groups)
+    # Ahead of scoring, which may stop before it reaches the file that gives a group away.
+    grouped = [sample for sample in samples if sample.group]
+    known = dict(zip(grouped, map(reasons.get, map_ahead(_file_hash, grouped)), strict=True))
+    groups |= {str(sample.group_key) for sample, reason in known.items() if reason}
+    skipped = {label.casefold() for label in training.skipped_labels} if training else set()
+    wanted = []
+    for sample in samples:
+        if sample.label.casefold() in skipped:
+            left_out["skipped"] += 1
+        elif sample.group_key in groups:
+            left_out[known[sample] or "same_group"] += 1
+        else:
+            wanted.append(sample)
+
+    labelled = [(sample.path, sample.label) for sample in wanted]
+    on_progress = partial(progress.update, "Classifying")
+    scores = score(ensemble, labelled, reasons, question, on_progress, most)
+    left_out.update(scores.left_out.values())
+    groups |= {key for position in scores.left_out if (key := wanted[position].group_key)}
+    labels = defaultdict(set)
+    for (_, pixel_hash), target in zip(scores.hashes, scores.targets, strict=True):
+        labels[pixel_hash].add(target)
+    rows = []
+    for row, position in enumerate(scores.positions):
+        if wanted[position].group_key in groups:
+            left_out["same_group"] += 1
+        elif training and len(labels[scores.hashes[row][1]]) > 1:
+            left_out["skipped"] += 1
+        else:
+            rows.append(row)
+    if not rows and left_out:
+        raise NothingLeftError(left_out, scores.failures)
+    if not rows:
+        first = scores.failures[0]
+        raise DataError(f"no image could be read; {first.filename}: {first.error.message}")
+    scores = scores.only(rows)
+    return Holdout(scores, [wanted[position] for position in scores.positions], dict(left_out))
+
+
+def _file_hash(sample: Sample) -> str:
+    try:
+        return hash_bytes(read_file(sample.path))
+    except ImageError:  # scoring reports it
+        return ""
+
+
+@dataclass(frozen=True)
+class RefitData:
+    parts: dict[str, Answered]  # tuning and check
+    images: dict[str, list[Image]]
+    costs_ms: list[float]  # each member's time for an image, with every core busy
+    left_out: int
+    failures: tuple[Failure, ...]
+    largest: Preprocessing
+
+    @property
+    def used(self) -> Used:
+        images = [image for part in self.images.values() for image in part]
+        return Used(
+            frozenset(each for image in images for each in (image.file_hash, image.pixel_hash)),
+            frozenset(key for image in images if (key := image.sample.group_key)),
+        )
+
+    def pixels(self, images: Sequence[Image]) -> Pixels:
+        # Members that crop will do so themselves.
+        way = self.largest.model_copy(update={"crop_share": self.largest.crop_share and 1})
+        return np.stack([way.decode(read_file(image.sample.path)) for image in images])
+
+
+def gather_refit_data(
+    ensemble: Ensemble, learned: Used, data: Path, known: Mapping[str, str], progress: Progress
+) -> RefitData:
+    """`known` maps files' hashes to the splits that `train` gave them."""
+    manifest, listed = ensemble.manifest, list_samples(data).samples
+    # With no record of what a member learned from, a train split is the likeliest answer.
+    splits = ("train", "test") if manifest.unrecorded_members else ("test",)
+    barred = [sample for sample in listed if sample.split in splits]
+    samples = [sample for sample in listed if sample.split not in splits]
+    if not samples:
+        raise DataError(
+            f"{data} has only {' and '.join(splits)} images, which nothing may be fitted to here; "
+            "add a val split, or give class folders of images that no member learned from"
+        )
+    random.Random(0).shuffle(samples)
+    most = min(
+        _MOST_IMAGES, max(500, _MOST_PROBABILITIES // len(manifest.members) // len(manifest.labels))
+    )
+    # Everything is fitted afresh, so the earlier tuning and check images may serve again.
+    used = Provenance(learned | _as_used(ensemble, barred, progress), Used())
+    holdout = score_holdout(ensemble, samples, used, Question(), progress, most)
+    scores = holdout.scores
+    images = [
+        Image(sample, *hashes, slot=row)
+        for row, (sample, hashes) in enumerate(zip(holdout.samples, scores.hashes, strict=True))
+    ]
+    images.sort(key=lambda image: image.file_hash)
+    placed = list(zip(images, halve(images, known), strict=True))
+    parts = {str(part): [image for image, own in placed if own == part] for part in SET_ASIDE}
+    if not all(parts.values()):
+        raise DataError("the images that no member learned from are too few to divide in two")
+    rows = {part: [image.slot for image in found] for part, found in parts.items()}
+    return RefitData(
+        parts={
+            part: Answered(scores.members[:, at], scores.targets[at]) for part, at in rows.items()
+        },
+        images=parts,
+        costs_ms=scores.costs_ms.tolist(),
+        left_out=sum(holdout.left_out.values()),
+        failures=scores.failures,
+        largest=max((m.preprocessing for m in manifest.members), key=lambda p: p.height * p.width),
+    )
+
+
+def _as_used(ensemble: Ensemble, samples: Sequence[Sample], progress: Progress) -> Used:
+    hashes = set()
+    decoded = map_ahead(lambda sample: ensemble.decode(sample.path, Question())[0], samples)
+    for done, image in enumerate(decoded, 1):
+        progress.update("Reading the images to leave out", done, len(samples))
+        if isinstance(image, tuple):
+            hashes.add(hash_pixels(image[0]))
+    return Used(frozenset(hashes), frozenset(key for each in samples if (key := each.group_key)))
