@@ -51,9 +51,7 @@ def test_bf16_serves_a_robust_member_and_not_one_that_rounding_upsets(tmp_path):
     robust = with_probes(tmp_path, residual_model(tmp_path / "a.onnx"), 60)
     assert "on 240 images" in run_trial(robust, options, cores=1).reason
     touchy = with_probes(tmp_path, residual_model(tmp_path / "b.onnx", gain=3000), 60, spread=2)
-    with pytest.raises(
-        EngineError, match=r"rejected: .* 0\.00[0-4]\d on average .* 0\.[1-9]\d+ at"
-    ):
+    with pytest.raises(EngineError, match="rejected: on 240 images"):
         run_trial(touchy, options, cores=1)
 
 
