@@ -51,6 +51,7 @@ services:
       - POLYVOTE_SHARE_PROBES
       - AWS_ACCESS_KEY_ID
       - AWS_SECRET_ACCESS_KEY
+      - AWS_SESSION_TOKEN
       - AWS_DEFAULT_REGION
       - AWS_ENDPOINT_URL
     healthcheck:
@@ -98,6 +99,7 @@ services:
       - POLYVOTE_SHARE_PROBES
       - AWS_ACCESS_KEY_ID
       - AWS_SECRET_ACCESS_KEY
+      - AWS_SESSION_TOKEN
       - AWS_DEFAULT_REGION
       - AWS_ENDPOINT_URL
     # PyTorch passes tensors between processes through /dev/shm, which is 64 MB by default.

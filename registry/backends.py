@@ -39,12 +39,14 @@ class Sqlite(Backend):
 
     def __init__(self, path: Path) -> None:
         self.place = str(path.parent)
+        if not path.exists():
+            path.touch(0o600)  # SQLite would let everyone read it
         self.reader = create_engine(
             URL.create("sqlite", database=str(path)),
             poolclass=NullPool,
             connect_args={"timeout": _BUSY_TIMEOUT_S, "isolation_level": None},
         )
-        event.listen(self.reader, "connect", self._enforce_foreign_keys)
+        event.listen(self.reader, "connect", self._configure)
         event.listen(self.reader, "begin", self._begin)
         self.writer = self.reader.execution_options(writes=True)
 
@@ -52,8 +54,9 @@ class Sqlite(Backend):
         return nullcontext()
 
     @staticmethod
-    def _enforce_foreign_keys(connection: sqlite3.Connection, _record: object) -> None:
+    def _configure(connection: sqlite3.Connection, _record: object) -> None:
         connection.execute("PRAGMA foreign_keys = ON")
+        connection.execute("PRAGMA temp_store = MEMORY")  # the disk may be full
 
     @staticmethod
     def _begin(connection: Connection) -> None:

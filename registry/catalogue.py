@@ -1,6 +1,6 @@
 """The registry's operations."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,6 +8,7 @@ from pathlib import Path
 from sqlalchemy import delete, select
 
 from polyvote.errors import ConflictError, NotFoundError
+from polyvote.hashes import hash_bytes
 from polyvote.manifest import Bundle, Manifest, Member
 from polyvote.names import LIVE, Reference, check_alias
 from polyvote.system.home import make_home
@@ -30,8 +31,14 @@ from registry.tables import (
 @dataclass(frozen=True)
 class StoredVersion:
     id: int
-    """Never used again, even where a deleted name is."""
+    """Of its row. After a backup is restored, it may come to stand for another version."""
+    key: str
+    """A hash of the row and its manifest, which tells whether a loaded copy is still current."""
     bundle: Bundle
+
+
+def _key(version_id: int, manifest: str) -> str:
+    return hash_bytes(f"{version_id} {manifest}".encode())
 
 
 class Registry:
@@ -41,10 +48,12 @@ class Registry:
         self.home, url = home, sharing.database_url
         with storage_errors(home):
             make_home(home)
-        self._database = Database(Postgres(url) if url else Sqlite(home / "registry.db"))
+            backend = Postgres(url) if url else Sqlite(home / "registry.db")
+        self._database = Database(backend)
         self._storage = Storage(home, self._database, sharing)
         self.tidy_cache()
         work_folders.remove_abandoned_scratch(home)
+        self._storage.set_space_aside()
 
     @contextmanager
     def scratch(self) -> Iterator[Path]:
@@ -89,7 +98,7 @@ class Registry:
             row = queries.find_version(session, reference)
             variants = {each.precision: rows.read_variant(each) for each in row.variants}
             bundle = self._storage.bundle(rows.read_manifest(row), row.probes, variants)
-            return StoredVersion(row.id, bundle)
+            return StoredVersion(row.id, _key(row.id, row.manifest), bundle)
 
     def version_ids(self) -> dict[Reference, int]:
         """What every version number and alias stands for, without reading any manifest."""
@@ -98,6 +107,12 @@ class Registry:
         with self._database.reading() as session:
             found = [*session.execute(numbers), *session.execute(aliases)]
         return {Reference(name, target): version_id for name, target, version_id in found}
+
+    def version_keys(self, ids: Collection[int]) -> dict[int, str]:
+        """The keys of those of these versions that exist. No other manifest is read."""
+        query = select(VersionRow.id, VersionRow.manifest).where(VersionRow.id.in_(ids))
+        with self._database.reading() as session:
+            return {each: _key(each, manifest) for each, manifest in session.execute(query)}
 
     def add_version(
         self, bundle: Bundle, *, promote: bool = False, placements: Mapping[str, str] | None = None
@@ -149,8 +164,21 @@ class Registry:
             return queries.placements(session, name)
 
     def delete(self, name: str, number: int | None = None, *, force: bool = False) -> None:
-        """Delete one version, or all of a name, and the files that nothing else uses."""
-        with self._storage.changing(), self._database.writing() as session:
+        """Delete one version, or all of a name, and the files that nothing else uses.
+
+        All of a name includes its abandoned runs, which may be all that it has.
+        """
+        if number is not None or name in self.names() or not self._remove_runs(name):
+            self._delete_versions(name, number, force)
+        if number is None:
+            self._remove_runs(name)
+
+    def _remove_runs(self, name: str) -> int:
+        with storage_errors(self.home):
+            return work_folders.remove_abandoned_runs(self.home, name)
+
+    def _delete_versions(self, name: str, number: int | None, force: bool) -> None:
+        with self._storage.changing(deleting=True), self._database.writing() as session:
             ensemble = queries.find_ensemble(session, name)
             numbers = queries.version_numbers(session, ensemble)
             chosen = numbers if number is None else [number]
@@ -174,8 +202,23 @@ class Registry:
 
     # Aliases
 
-    def move_alias(self, name: str, alias: str, number: int, *, rollback: bool = False) -> None:
+    def move_alias(
+        self,
+        name: str,
+        alias: str,
+        number: int,
+        *,
+        rollback: bool = False,
+        expected: int | None = None,
+    ) -> None:
+        """Refused unless the alias is still at the version `expected`, where 0 stands for none.
+
+        A `rollback` is also refused unless `number` is still the version to go back to.
+        """
         with self._database.writing() as session:
+            queries.expect_alias(session, name, alias, expected)
+            if rollback and queries.rollback_target(session, name, alias) != number:
+                raise ConflictError(f"{name}@{alias} has moved meanwhile; it was not rolled back")
             version = queries.find_version(session, Reference(name, number))
             rows.move_alias(session, version, check_alias(alias), rollback=rollback)
 
@@ -195,16 +238,12 @@ class Registry:
     def rollback_target(self, name: str, alias: str = LIVE) -> int:
         """Where the alias stood before its last promotion. Each rollback goes one further back."""
         with self._database.reading() as session:
-            ensemble = queries.find_ensemble(session, name)
-            trail: list[int] = []
-            for move in (m for m in queries.alias_moves(session, ensemble) if m.alias == alias):
-                while move.rollback and trail and trail.pop() != move.version:
-                    pass
-                trail.append(move.version)
-            others = set(queries.version_numbers(session, ensemble)) - set(trail[-1:])
-        if earlier := [number for number in trail if number in others]:
-            return earlier[-1]
-        raise ConflictError(f"{name}@{alias} has no earlier version to go back to")
+            return queries.rollback_target(session, name, alias)
+
+    def expect_alias(self, name: str, alias: str, expected: int | None) -> None:
+        """Raise now what `move_alias` would, before the work of checking or loading a version."""
+        with self._database.reading() as session:
+            queries.expect_alias(session, name, alias, expected)
 
     # Members
 
@@ -227,7 +266,7 @@ class Registry:
         return bundle
 
     def delete_member(self, member_id: str) -> None:
-        with self._storage.changing(), self._database.writing() as session:
+        with self._storage.changing(deleting=True), self._database.writing() as session:
             member = queries.find_member(session, member_id)
             if session.scalar(select(memberships).filter_by(member_id=member_id).limit(1)):
                 raise ConflictError(f"member {member_id} belongs to a version; delete that first")

@@ -3,7 +3,7 @@
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
-from polyvote.errors import NotFoundError
+from polyvote.errors import ConflictError, NotFoundError
 from polyvote.names import Reference
 from registry.tables import (
     AliasMoveRow,
@@ -68,6 +68,27 @@ def aliases(session: Session, ensemble: EnsembleRow) -> dict[str, int]:
 def alias_moves(session: Session, ensemble: EnsembleRow) -> list[AliasMoveRow]:
     query = select(AliasMoveRow).filter_by(ensemble_id=ensemble.id).order_by(AliasMoveRow.id)
     return list(session.scalars(query))
+
+
+def expect_alias(session: Session, name: str, alias: str, expected: int | None) -> None:
+    """Raise unless the alias points at the version `expected`. 0 stands for none."""
+    found = aliases(session, find_ensemble(session, name)).get(alias, 0)
+    if expected not in (None, found):
+        now, then = (f"version {number}" if number else "unset" for number in (found, expected))
+        raise ConflictError(f"{name}@{alias} is {now}, not {then} as expected; it was not moved")
+
+
+def rollback_target(session: Session, name: str, alias: str) -> int:
+    ensemble = find_ensemble(session, name)
+    trail: list[int] = []
+    for move in (each for each in alias_moves(session, ensemble) if each.alias == alias):
+        while move.rollback and trail and trail.pop() != move.version:
+            pass
+        trail.append(move.version)
+    others = set(version_numbers(session, ensemble)) - set(trail[-1:])
+    if earlier := [number for number in trail if number in others]:
+        return earlier[-1]
+    raise ConflictError(f"{name}@{alias} has no earlier version to go back to")
 
 
 def placements(session: Session, name: str) -> dict[str, str]:

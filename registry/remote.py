@@ -66,7 +66,8 @@ class Remote:
     def _at(self, name: str, *, writing: bool = False) -> Iterator[tuple[Any, str]]:
         try:
             store, root = self._opened
-            if writing:
+            # S3 has no folders. There this would list the whole bucket, or try to create it.
+            if writing and "s3" not in store.protocol:
                 store.makedirs(root, exist_ok=True)
             yield store, f"{root}/{name}"
         except PolyvoteError:

@@ -25,6 +25,7 @@ from registry import queries, rows
 from registry.database import Database, storage_errors
 from registry.file_store import FileStore
 from registry.remote import Remote
+from registry.reserve import Reserve
 from registry.tables import DeletedProbesRow, VariantRow, VersionRow
 
 
@@ -50,6 +51,7 @@ class Storage:
         )
         folder = home / "shared" / registry_id if self._shared else home
         self._lock = folder / "store.lock"
+        self._reserve = Reserve(home)
         self.files = FileStore(folder / "store", remote, derived=compiled_folder(home))
         # Apart, since they are users' images.
         self._probes = FileStore(folder / "probes", remote, mirrored=sharing.share_probes)
@@ -137,9 +139,11 @@ class Storage:
                 session.merge(DeletedProbesRow(digest=digest))
 
     @contextlib.contextmanager
-    def changing(self) -> Iterator[None]:
+    def changing(self, *, deleting: bool = False) -> Iterator[None]:
         """One writer at a time, so that none removes a file that another is about to name."""
         with self._database.files_lock(), storage_errors(self._home), FileLock(self._lock):
+            if deleting:
+                self._reserve.release()
             if not self.check_store():
                 self._adopt_store()
             try:
@@ -148,6 +152,14 @@ class Storage:
                 # The outcome is decided by now. What cannot be tidied is left to the next writer.
                 with contextlib.suppress(OSError, StorageError):
                     self._settle()
+                with contextlib.suppress(OSError):
+                    self._reserve.fill()
+
+    def set_space_aside(self) -> None:
+        """For a home from a release that kept no reserve. A writer at work sees to it itself."""
+        if not self._reserve.exists():
+            with contextlib.suppress(OSError), FileLock(self._lock, blocking=False):
+                self._reserve.fill()
 
     def check_store(self) -> bool:
         """Whether the store given is the registry's. Raises if its files are in another."""

@@ -69,7 +69,7 @@ class MemberRow(Base):
 
 class VersionRow(Base):
     __tablename__ = "versions"
-    # Ids are never used again: a server tells by them whether what it loaded is still current.
+    # Ids are never used again, so a version that is deleted and imported anew is loaded anew.
     __table_args__ = (UniqueConstraint("ensemble_id", "number"), {"sqlite_autoincrement": True})
 
     id: Mapped[int] = mapped_column(primary_key=True)

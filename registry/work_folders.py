@@ -18,7 +18,7 @@ from filelock import FileLock
 _RUN = re.compile(r"(.+)-[0-9a-f]{12}")
 # Earlier releases worked in the home's own tmp* folders, and locked nothing.
 _UNLOCKED_SCRATCH = re.compile(r"tmp[a-z0-9_]{8}")
-_SCRATCH_FILE = re.compile(r"[0-9a-f]{64}|.+\.(onnx|npy|partial)")
+_SCRATCH_FILE = re.compile(r"[0-9a-f]{64}|check|probes|.+\.(onnx|npy|partial)")
 _ABANDONED_AFTER_S = 24 * 3600
 
 

@@ -139,6 +139,12 @@ def test_every_setting_is_passed_through_and_given_no_value():
     assert {name for name in SERVER["environment"] if not name.startswith("AWS_")} == wanted
 
 
+def test_temporary_aws_credentials_are_passed_on_whole():
+    for service in (SERVER, TRAIN):
+        names = {"AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN"}
+        assert names <= set(service["environment"])
+
+
 def test_the_s3_server_does_not_start_without_keys():
     command = [part.replace("$$", "$") for part in GPU["s3"]["entrypoint"]]
     ended = subprocess.run(["/bin/sh", *command[1:]], env={"PATH": ""}, capture_output=True)

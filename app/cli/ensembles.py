@@ -1,5 +1,6 @@
 """`polyvote ensembles`: looking after the registry."""
 
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -11,11 +12,17 @@ from polyvote.errors import InvalidInputError
 from polyvote.options import EngineOptions
 
 if TYPE_CHECKING:
-    from registry import Registry
+    from registry import AbandonedRun, Registry
 
 _UNTRIED = "in the fastest precision that passes a trial, which its first load here makes"
 
 Alias = Annotated[str, typer.Option(help="The alias to move.")]
+Expected = Annotated[
+    int | None,
+    typer.Option(
+        metavar="VERSION", min=0, help="Refuse unless the alias is at this version; 0 for none."
+    ),
+]
 Number = Annotated[
     int | None, typer.Argument(metavar="[VERSION]", help="Or write NAME@VERSION.", min=1)
 ]
@@ -30,11 +37,13 @@ def list_ensembles(home: Home, as_json: Json = False) -> None:
     from app.summaries import summarise
     from registry import HOW_TO_TRAIN
 
-    summaries = [summarise(entry) for entry in home.registry().describe_all()]
+    registry = home.registry()
+    summaries = [summarise(entry) for entry in registry.describe_all()]
+    runs = report_abandoned_runs(registry.home)
     if not summaries:
         say(f"There are no ensembles yet; {HOW_TO_TRAIN}.")
     if as_json:
-        print_json({"ensembles": summaries})
+        print_json({"ensembles": summaries} | ({"abandoned_runs": runs} if runs else {}))
     elif summaries:
         rows = (
             (
@@ -49,6 +58,19 @@ def list_ensembles(home: Home, as_json: Json = False) -> None:
             for version in summary.versions
         )
         print_table(("version", "aliases", "members", "classes", "accuracy", "made (UTC)"), rows)
+
+
+def report_abandoned_runs(home: Path) -> list["AbandonedRun"]:
+    from registry import abandoned_runs
+
+    runs = abandoned_runs(home)
+    for run in runs:
+        say(
+            f"An interrupted training of {run.name} keeps {run.size_bytes / 2**20:,.1f} MB in "
+            f"{run.folder}. Run the same `polyvote train` again to resume it, or remove that "
+            "folder to free the space."
+        )
+    return runs
 
 
 @commands.command()
@@ -106,20 +128,27 @@ def promote(
     home: Home,
     number: Number = None,
     alias: Alias = "live",
+    expected_version: Expected = None,
     as_json: Json = False,
 ) -> None:
     """Point an alias at a version. Running servers follow without dropping a request."""
     registry = home.registry()
     name, number = _name_and_number(registry, version, number)
-    _move(registry, name, alias, number or registry.describe(name).versions[-1].version, as_json)
+    number = number or registry.describe(name).versions[-1].version
+    _move(registry, name, alias, number, expected_version, as_json)
 
 
 @commands.command()
 @with_flags
-def rollback(name: str, home: Home, alias: Alias = "live", as_json: Json = False) -> None:
+def rollback(
+    name: str,
+    home: Home,
+    alias: Alias = "live",
+    expected_version: Expected = None,
+    as_json: Json = False,
+) -> None:
     """Undo the last promotion."""
-    registry = home.registry()
-    _move(registry, name, alias, registry.rollback_target(name, alias), as_json, rollback=True)
+    _move(home.registry(), name, alias, None, expected_version, as_json)
 
 
 @commands.command()
@@ -130,7 +159,7 @@ def delete(
     number: Number = None,
     force: Annotated[bool, typer.Option("--force", help="Even if an alias points at it.")] = False,
 ) -> None:
-    """Delete a version or a whole ensemble, and the files that nothing else uses."""
+    """Delete a version, or an ensemble with its interrupted trainings, and their files."""
     if not version.partition("@")[2].isdigit() and "@" in version:
         raise InvalidInputError("delete a version by its number; `unalias` removes an alias")
     registry = home.registry()
@@ -160,13 +189,21 @@ def _name_and_number(registry: "Registry", text: str, number: int | None) -> tup
 
 
 def _move(
-    registry: "Registry", name: str, alias: str, number: int, as_json: bool, rollback: bool = False
+    registry: "Registry",
+    name: str,
+    alias: str,
+    number: int | None,
+    expected: int | None,
+    as_json: bool,
 ) -> None:
+    """With no number, go back to the version before."""
     from polyvote.names import Reference
 
+    registry.expect_alias(name, alias, expected)
+    rollback, number = number is None, number or registry.rollback_target(name, alias)
     # A running server would keep the old version, but the next one to start would have none.
     registry.resolve(Reference(name, number)).bundle.verify()
-    registry.move_alias(name, alias, number, rollback=rollback)
+    registry.move_alias(name, alias, number, rollback=rollback, expected=expected)
     if as_json:
         print_json({"name": name, "alias": alias, "version": number})
     else:

@@ -142,3 +142,15 @@ def test_names_are_listed_in_one_order_and_told_apart_by_case(registry, tmp_path
     for name in ("b", "a_z", "B", "ab"):
         registry.add_version(colour_bundle(tmp_path, name, [1]))
     assert registry.names() == ["B", "a_z", "ab", "b"]
+
+
+def test_a_move_that_another_has_overtaken_is_refused(registry, tmp_path):
+    for gain in (1, 2, 3):
+        registry.add_version(colour_bundle(tmp_path, gains=[gain]), promote=gain < 3)
+    target = registry.rollback_target("colours")
+    registry.move_alias("colours", "live", 3, expected=2)
+    with pytest.raises(ConflictError, match="moved meanwhile"):
+        registry.move_alias("colours", "live", target, rollback=True)
+    with pytest.raises(ConflictError, match="is version 3, not version 2"):
+        registry.move_alias("colours", "live", 1, expected=2)
+    assert registry.describe("colours").aliases == {"live": 3}

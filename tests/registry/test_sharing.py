@@ -6,6 +6,7 @@ import subprocess
 import sys
 
 import pytest
+from s3fs import S3FileSystem
 
 from polyvote.errors import DamagedFileError, StorageError
 from polyvote.names import Reference
@@ -204,3 +205,19 @@ def test_one_machine_imports_nothing_that_only_several_need():
         "print({'ray', 'psycopg', 's3fs', 'botocore'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "set()\n"
+
+
+def test_s3_is_asked_about_nothing_outside_the_stores_folder(sharing, home, tmp_path, monkeypatch):
+    """A policy may allow only that folder."""
+    places, call = [], S3FileSystem._call_s3
+
+    async def recording(self, method, *others, **named):
+        removed = [each["Key"] for each in named.get("Delete", {}).get("Objects", ())]
+        places.extend(removed or [named.get("Key") or named.get("Prefix") or method])
+        return await call(self, method, *others, **named)
+
+    monkeypatch.setattr(S3FileSystem, "_call_s3", recording)
+    registry = Registry(home, sharing)
+    registry.add_version(colour_bundle(tmp_path))
+    registry.delete("colours", force=True)
+    assert {place.partition("/")[0] for place in places} == {sharing.store_url.rpartition("/")[2]}

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -12,6 +13,7 @@ from pathlib import Path
 import fsspec
 import httpx
 import psutil
+import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from polyvote.system.atomic import PARTIAL_SUFFIX
@@ -47,6 +49,14 @@ def stored_files(home):
 
 def partial_files(home):
     return list(home.rglob(f"*{PARTIAL_SUFFIX}"))
+
+
+def with_own_mounts(script):
+    """A command whose mounts no other process sees. Unlike permissions, they bind root too."""
+    command = ["unshare", "--map-root-user", "--mount", "sh", "-ec"]
+    if not shutil.which("unshare") or subprocess.run([*command, "true"]).returncode:
+        pytest.skip("this system allows no user namespaces")
+    return [*command, script, "sh"]
 
 
 class Server:
@@ -89,8 +99,18 @@ class Server:
 
 
 @contextlib.contextmanager
-def serving(home, *flags, engine=REFERENCE, token="secret"):
-    command = [*POLYVOTE, "serve", "--home", home, "--port", "0", *engine, *map(str, flags)]
+def serving(home, *flags, engine=REFERENCE, token="secret", wrapper=()):
+    command = [
+        *wrapper,
+        *POLYVOTE,
+        "serve",
+        "--home",
+        home,
+        "--port",
+        "0",
+        *engine,
+        *map(str, flags),
+    ]
     environment = os.environ | {"POLYVOTE_ADMIN_TOKEN": token}
     with tempfile.NamedTemporaryFile() as log:
         process = subprocess.Popen(command, stderr=log, env=environment)
