@@ -46,7 +46,7 @@ class ServerSettings:
     ensemble: str | None = setting(None, "The default ensemble, loaded before the server is ready.")
     host: str = setting("127.0.0.1", "Any address but loopback turns the API key on.")
     port: int = setting(8000, "0 takes a free one.", min=0, max=65535)
-    public: bool = setting(False, "Generate no API key, whatever the address.")
+    public: bool = setting(False, "Answer anyone without an API key, at any address or name.")
     api_key: str | None = setting(None, "Guards reads and predictions.")
     admin_token: str | None = setting(None, "Guards changes. Generated if left out.")
 
@@ -63,7 +63,10 @@ class Limits:
     max_wait_s: float = setting(20.0, "Refuse work once the queue is this long.", min=0)
     timeout_s: float = setting(300.0, "The deadline for a prediction request.", min=0.001)
     memory_budget_mb: int | None = setting(
-        None, "For loaded versions.", min=1, show_default="70% of what the process may use"
+        None,
+        "For loaded versions and explanations.",
+        min=1,
+        show_default="70% of what the process may use",
     )
 
 

@@ -15,7 +15,7 @@ from polyvote.files import read_file
 from polyvote.options import Mode
 from polyvote.previews import as_png
 from polyvote.replies import Failure, Prediction, PredictReply, Problem
-from polyvote.sources import ImageSource, check_array, listed, name_of
+from polyvote.sources import EncodedArray, ImageSource, check_array, listed, name_of
 
 _MOST_FILES, _MOST_BYTES = 64, 16 << 20  # in one request
 
@@ -92,7 +92,7 @@ class Client:
 
     def _post(self, files: list[bytes], query: dict[str, Any]) -> bytes:
         deadline = time.monotonic() + self._patience_s
-        form = [("files", ("image", content)) for content in files]
+        form = [("files", ("image", content, _media_type(content))) for content in files]
         while True:
             try:
                 response = self._http.post("predict", params=query, files=form)
@@ -136,10 +136,14 @@ def _batches(images: Iterable[ImageSource]) -> Iterator[list[_File]]:
 def _content(image: ImageSource) -> bytes | ImageError:
     try:
         if isinstance(image, np.ndarray):
-            return as_png(check_array(image))
+            return EncodedArray(as_png(check_array(image)))
         return image if isinstance(image, bytes) else read_file(Path(os.fspath(image)))
     except ImageError as error:
         return error
+
+
+def _media_type(content: bytes) -> str | None:
+    return EncodedArray.MEDIA_TYPE if isinstance(content, EncodedArray) else None
 
 
 def _refusal(response: httpx.Response) -> ServerError:

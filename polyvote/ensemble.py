@@ -6,7 +6,7 @@ import os
 import threading
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Self
+from typing import Self
 
 import numpy as np
 
@@ -16,7 +16,7 @@ from polyvote.engines.pool import MemberPool, Outputs, Prepared
 from polyvote.errors import DamagedFileError, ImageError, InferenceError, LoadError
 from polyvote.exchange.exports import read_export
 from polyvote.files import read_file
-from polyvote.images import IntensityRange
+from polyvote.images import IntensityRange, read_image
 from polyvote.limits import DEFAULT_COVERAGE
 from polyvote.manifest import Bundle
 from polyvote.options import Device, EngineName, EngineOptions, Mode, Precision
@@ -24,13 +24,10 @@ from polyvote.previews import data_url
 from polyvote.probes import synthetic_probes
 from polyvote.question import Question
 from polyvote.replies import Failure, Prediction, PredictReply, Runtime, Timing
-from polyvote.sources import ImageSource, check_array, listed, name_of
+from polyvote.sources import EncodedArray, ImageSource, check_array, listed, name_of
 from polyvote.system.home import compiled_folder, find_home
 from polyvote.system.stopwatch import Stopwatch
 from polyvote.system.threads import batched, map_ahead
-
-if TYPE_CHECKING:
-    from polyvote.explaining import Explainer
 
 _Decoded = tuple[str, Prepared | ImageError, float]  # with its name and the milliseconds it took
 
@@ -41,8 +38,7 @@ class Ensemble:
     def __init__(self, bundle: Bundle, options: EngineOptions, home: Path | None = None) -> None:
         bundle.verify()
         self.manifest, self._bundle = bundle.manifest, bundle
-        self._explainer: Explainer | None = None
-        self._loading_explainer = threading.Lock()
+        self._explaining = threading.Lock()  # each explanation opens members of its own
         # Only a registry knows when a member is gone, and its compiled copies can go too.
         cache = compiled_folder(home) if home else None
 
@@ -117,8 +113,7 @@ class Ensemble:
             names, prepared, decode_ms = zip(*batch, strict=True)
             spent = Timing(decode=sum(decode_ms))
             answers = self.answer(names, self.outcomes(prepared, spent, mode), question, spent)
-            for answer, image in zip(answers, prepared, strict=True):
-                self.illustrate(answer, image, question)
+            self.illustrate(answers, prepared, question)
             return answers, spent
 
         decoded = map_ahead(decode, enumerate(images), ahead=2 * self.batch_size)
@@ -138,7 +133,10 @@ class Ensemble:
             return copy.copy(error), stopwatch.ms
 
     def _prepare(self, image: ImageSource, question: Question) -> Prepared:
+        if isinstance(image, EncodedArray):
+            image = read_image(image, max_pixels=question.max_pixels)
         if isinstance(image, np.ndarray):
+            check_array(image, question.max_pixels)
             readings = [each.reading for each in self._pool.preprocessings]
             # Nothing tells how the array was made from the file's samples.
             if any(reading.intensity_range or reading.channels for reading in readings):
@@ -146,7 +144,7 @@ class Ensemble:
                     "intensity_mismatch",
                     "this ensemble reads files with its own range or channels; pass the file",
                 )
-            return self._pool.prepare(check_array(image))
+            return self._pool.prepare(image)
         if not isinstance(image, bytes | str | os.PathLike):
             raise TypeError(f"an image is bytes, a path or an array, not {type(image).__name__}")
         data = image if isinstance(image, bytes) else read_file(Path(image))
@@ -200,20 +198,34 @@ class Ensemble:
         return answers
 
     def illustrate(
-        self, answer: Prediction | Failure, image: Prepared | ImageError, question: Question
+        self,
+        answers: Sequence[Prediction | Failure],
+        images: Sequence[Prepared | ImageError],
+        question: Question,
     ) -> None:
-        """Add to an answer the preview and the explanation that the question asks for."""
-        if isinstance(answer, Failure) or isinstance(image, ImageError):
-            return
-        if question.preview:
+        """Add to the answers the previews and the explanations that the question asks for."""
+        good = [
+            (answer, image)
+            for answer, image in zip(answers, images, strict=True)
+            if not (isinstance(answer, Failure) or isinstance(image, ImageError))
+        ]
+        for answer, image in good if question.preview else ():
             answer.preview = data_url(image[0])
-        if question.explain:
-            from polyvote.explaining import Explainer
+        if question.explain and good:
+            from polyvote.explaining import explain
 
-            with self._loading_explainer:
-                self._explainer = self._explainer or Explainer(self._bundle)
-            views = dict(zip(self._pool.preprocessings, image, strict=True))
-            answer.explanation = self._explainer.explain(views, answer.label)
+            views = [dict(zip(self._pool.preprocessings, image, strict=True)) for _, image in good]
+            with self._explaining:
+                found = explain(self._bundle, views, [answer.label for answer, _ in good])
+            for (answer, _), explanation in zip(good, found, strict=True):
+                answer.explanation = explanation
+
+    @property
+    def explaining_bytes(self) -> int:
+        """The memory that explaining takes while it lasts."""
+        from polyvote.explaining import memory_needed
+
+        return memory_needed(self._bundle)
 
     def reply(
         self, predictions: list[Prediction | Failure], question: Question, timing: Timing
@@ -240,7 +252,6 @@ class Ensemble:
 
     def close(self) -> None:
         """Free the members' memory."""
-        self._explainer = None
         self._pool.close()
 
     def __enter__(self) -> Self:

@@ -1,9 +1,10 @@
 """Class activation maps (Zhou et al. 2016): where in an image the members saw the label.
 
-The members are loaded a second time for this, so that serving pays nothing until someone asks.
+The members are opened a second time for this, one after another, and closed again. So serving pays
+nothing until someone asks, and then the memory of one member.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,15 +13,18 @@ import onnx
 from PIL import Image
 
 from polyvote.arrays import Floats, Pixels
-from polyvote.engines.onnx_runtime import open_session
-from polyvote.errors import EngineError
+from polyvote.engines.onnx_runtime import library
+from polyvote.errors import DamagedFileError, EngineError
 from polyvote.graphs.graph import Graph
+from polyvote.hashes import hash_bytes
 from polyvote.limits import MOST_EXPLAINED
 from polyvote.manifest import Bundle, Member
 from polyvote.preprocessing import Preprocessing
 from polyvote.replies import Explanation
 
 _MOST_CELLS = 32  # along a side
+_COPIES = 4  # of a member's weights, while it is being opened
+_WORKING_BYTES = 4 << 20
 _RESHAPING = {"Identity", "Flatten", "Reshape", "Squeeze", "Dropout"}
 
 
@@ -29,55 +33,84 @@ class _Head(NamedTuple):
     weights: Floats  # [channels, classes]
 
 
-class _Mapper(NamedTuple):
-    member: Member
-    session: Any
-    head: _Head
+def memory_needed(bundle: Bundle) -> int:
+    """The most bytes that `explain` takes."""
+    paths = (bundle.files[member.sha256] for member in _explained(bundle))
+    largest = max((path.stat().st_size for path in paths if path.is_file()), default=0)
+    return _COPIES * largest + _WORKING_BYTES
 
 
-class Explainer:
-    def __init__(self, bundle: Bundle) -> None:
-        manifest = bundle.manifest
-        self._mappers: list[_Mapper] = []
-        self._lacking: list[str] = []
-        for member in (manifest.members[i] for i in manifest.stopping_rule.order[:MOST_EXPLAINED]):
-            try:
-                if member.preprocessing.crop_share != manifest.members[0].preprocessing.crop_share:
-                    raise EngineError("it sees another crop than the first member")
-                self._mappers.append(_open(member, bundle.files[member.sha256]))
-            except (EngineError, OSError) as error:
-                cause = error.strerror if isinstance(error, OSError) else error
-                self._lacking.append(f"{member.name}: {cause}")
-
-    def explain(self, image: Mapping[Preprocessing, Pixels], label: str) -> Explanation:
-        maps = [_map(mapper, image[mapper.member.preprocessing], label) for mapper in self._mappers]
-        note = "; ".join(self._lacking) or None
-        names = [mapper.member.name for mapper in self._mappers]
-        if not maps:
-            return Explanation(map=None, members=names, note=note)
-        height, width = np.minimum(np.max([each.shape for each in maps], axis=0), _MOST_CELLS)
-        resized = (
-            Image.fromarray(m).resize((width, height), Image.Resampling.BILINEAR) for m in maps
-        )
-        fused = np.mean([np.asarray(each) for each in resized], axis=0, dtype=float)
-        scaled = (fused - fused.min()) / (np.ptp(fused) or 1)
-        return Explanation(map=scaled.round(3).tolist(), members=names, note=note)
+def explain(
+    bundle: Bundle, images: Sequence[Mapping[Preprocessing, Pixels]], labels: Sequence[str]
+) -> list[Explanation]:
+    """For each image, the map of its label. A member that cannot give one is named in the note."""
+    maps: dict[str, list[Floats]] = {}
+    lacking = []
+    for member in _explained(bundle):
+        try:
+            if (
+                member.preprocessing.crop_share
+                != bundle.manifest.members[0].preprocessing.crop_share
+            ):
+                raise EngineError("it sees another crop than the first member")
+            views = [image[member.preprocessing] for image in images]
+            maps[member.name] = _maps(member, bundle.files[member.sha256], views, labels)
+        except (EngineError, DamagedFileError, OSError) as error:
+            cause = error.strerror if isinstance(error, OSError) else error
+            lacking.append(f"{member.name}: {cause}")
+    note = "; ".join(lacking) or None
+    return [
+        Explanation(map=_fuse([each[index] for each in maps.values()]), members=[*maps], note=note)
+        for index in range(len(images))
+    ]
 
 
-def _open(member: Member, path: Path) -> _Mapper:
-    graph = Graph(onnx.load(path, "protobuf"))
-    if not (head := _find_head(graph)):
-        raise EngineError("no pooled linear head")
-    model = graph.to_model(shown=[head.features]).SerializeToString()
-    return _Mapper(member, open_session(model, ["CPUExecutionProvider"]), head)
+def _explained(bundle: Bundle) -> list[Member]:
+    manifest = bundle.manifest
+    return [manifest.members[index] for index in manifest.stopping_rule.order[:MOST_EXPLAINED]]
 
 
-def _map(mapper: _Mapper, pixels: Pixels, label: str) -> Floats:
-    member, session, (features, weights) = mapper
-    inputs = {session.get_inputs()[0].name: member.preprocessing.normalise(pixels[None])}
+def _fuse(maps: Sequence[Floats]) -> list[list[float]] | None:
+    if not maps:
+        return None
+    height, width = np.minimum(np.max([each.shape for each in maps], axis=0), _MOST_CELLS)
+    resized = (Image.fromarray(m).resize((width, height), Image.Resampling.BILINEAR) for m in maps)
+    fused = np.mean([np.asarray(each) for each in resized], axis=0, dtype=float)
+    scaled: list[list[float]] = ((fused - fused.min()) / (np.ptp(fused) or 1)).round(3).tolist()
+    return scaled
+
+
+def _maps(
+    member: Member, path: Path, views: Sequence[Pixels], labels: Sequence[str]
+) -> list[Floats]:
+    session, (features, weights) = _open(member, path)
     # What all classes share does not move a softmax.
-    own = weights[:, member.labels.index(label)] - weights.mean(axis=1)
-    return np.asarray(np.tensordot(own, session.run([features], inputs)[0][0], 1), np.float32)
+    weights = weights - weights.mean(axis=1, keepdims=True)
+    maps = []
+    for pixels, label in zip(views, labels, strict=True):
+        inputs = {session.get_inputs()[0].name: member.preprocessing.normalise(pixels[None])}
+        own, found = weights[:, member.labels.index(label)], session.run([features], inputs)[0][0]
+        maps.append(np.asarray(np.tensordot(own, found, 1), np.float32))
+    return maps
+
+
+def _open(member: Member, path: Path) -> tuple[Any, _Head]:
+    content = path.read_bytes()
+    if hash_bytes(content) != member.sha256:
+        raise DamagedFileError("its file is damaged: the hash has changed")
+    if not (head := _find_head(Graph(onnx.load_model_from_string(content), opset=0))):
+        raise EngineError("no pooled linear head")
+    # Protobuf merges messages that are joined, so this adds an output without rebuilding the model.
+    shown = onnx.GraphProto(output=[onnx.helper.make_empty_tensor_value_info(head.features)])
+    content += onnx.ModelProto(graph=shown).SerializeToString()
+    runtime = library()
+    options = runtime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = 1, 4
+    # Optimising copies the weights, and takes longer than it saves on a few images.
+    options.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.enable_cpu_mem_arena = False
+    options.add_session_config_entry("session.load_model_format", "ONNX")
+    return runtime.InferenceSession(content, options, ["CPUExecutionProvider"]), head
 
 
 def _find_head(graph: Graph) -> _Head | None:

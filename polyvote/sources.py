@@ -5,9 +5,16 @@ from collections.abc import Iterable
 
 from polyvote.arrays import Pixels
 from polyvote.errors import ImageError
+from polyvote.limits import MAX_PIXELS
 
 ImageSource = bytes | str | os.PathLike[str] | Pixels
 """An encoded file, its path, or uint8 [height, width, 3] pixels."""
+
+
+class EncodedArray(bytes):
+    """An array on its way to a server, as a PNG. It is answered as the array, not as a file."""
+
+    MEDIA_TYPE = "image/vnd.polyvote.array+png"
 
 
 def listed(images: Iterable[ImageSource] | ImageSource) -> Iterable[ImageSource]:
@@ -21,7 +28,9 @@ def name_of(image: ImageSource, number: int) -> str:
     return os.fsencode(image).decode(errors="replace") if is_path else str(number)  # type: ignore[arg-type]
 
 
-def check_array(image: Pixels) -> Pixels:
+def check_array(image: Pixels, max_pixels: int = MAX_PIXELS) -> Pixels:
     if image.dtype != "uint8" or image.shape[2:] != (3,) or not image.size:
         raise ImageError("unsupported", "an array must be uint8 [height, width, 3]")
+    if image.shape[0] * image.shape[1] > max_pixels:
+        raise ImageError("too_large", f"the array is over the limit of {max_pixels:,} pixels")
     return image

@@ -6,11 +6,12 @@ import shlex
 
 import typer
 
+from app.cli.ensembles import report_abandoned_runs
 from app.cli.flags import Json
-from app.cli.output import print_json, print_table
+from app.cli.output import print_json, print_table, say
 from app.parsing import parse_replicas
 from app.settings import ClusterSettings, Home, Limits, ServerSettings
-from polyvote.errors import InvalidInputError
+from polyvote.errors import InvalidInputError, StorageError
 from polyvote.options import EngineOptions
 
 
@@ -68,9 +69,10 @@ def _serve_on_ray(
         run_replicas(theirs, settings, options, limits, credentials, counts)
 
 
-def doctor(as_json: Json = False) -> None:
+def doctor(home: Home, as_json: Json = False) -> None:
     """Run a small model on each engine and device, and say why any does not work."""
     from polyvote.engines.diagnosis import diagnose
+    from polyvote.system.home import find_home
     from polyvote.system.machine import usable_cores, usable_memory_bytes
 
     findings, cores, memory_mb = diagnose(), usable_cores(), usable_memory_bytes() >> 20
@@ -89,6 +91,7 @@ def doctor(as_json: Json = False) -> None:
                 for f in findings
             ),
         )
+    report_abandoned_runs(find_home(home.home))
     if not any(finding.works for finding in findings):
         raise typer.Exit(1)
 
@@ -97,11 +100,15 @@ def token(home: Home, as_json: Json = False) -> None:
     """Print the admin token, and the API key that guards a server on any address but loopback."""
     from app.credentials import generated_secret
 
-    folder = home.folder()
-    secrets = {
-        name: os.environ.get(f"POLYVOTE_{name.upper()}") or generated_secret(folder, name)
-        for name in ("admin_token", "api_key")
-    }
+    folder, secrets = home.folder(), {}
+    for name in ("admin_token", "api_key"):
+        try:
+            given = os.environ.get(f"POLYVOTE_{name.upper()}")
+            secrets[name] = given or generated_secret(folder, name)
+        except StorageError as error:  # a read-only home may hold only one of them
+            say(f"There is {error}.")
+    if not secrets:
+        raise typer.Exit(1)
     if as_json:
         print_json(secrets)
     else:

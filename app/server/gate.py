@@ -11,20 +11,14 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from app.credentials import Credentials
 from app.server.errors import RefusalError, overloaded, too_large
+from app.server.local import foreign_name
 from app.server.routes import console
 from app.settings import MEBIBYTE, Limits
 
 DOCS_ASSETS = "/docs/assets"
 # These say nothing about any ensemble, and a browser or a probe sends no credentials.
-_OPEN_PATHS = (
-    "/",
-    "/health",
-    "/ready",
-    "/docs",
-    "/openapi.json",
-    "/v2/health/live",
-    "/v2/health/ready",
-)
+_PROBE_PATHS = ("/health", "/ready", "/v2/health/live", "/v2/health/ready")
+_OPEN_PATHS = ("/", "/docs", "/openapi.json", *_PROBE_PATHS)
 _PREDICTING = re.compile(r"/predict|/v2/models/[^/]+(/versions/[^/]+)?/infer")
 # A stalled upload would otherwise hold its memory, and its version, until the deadline.
 _STALL_S = 30
@@ -45,22 +39,35 @@ class Gate:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
         headers = Headers(scope=scope)
-        # Both protocols' predictions have the same credentials and limits.
-        path = "/predict" if _PREDICTING.fullmatch(scope["path"]) else scope["path"]
-        self._authorise(scope["method"], path, headers.get("authorization", ""))
+        path = scope["path"]
+        if _PREDICTING.fullmatch(bare := path.rstrip("/")):
+            # Both protocols' predictions have the same credentials and limits. A final slash is
+            # dropped here, since few clients would send their images again after a redirect.
+            path, scope["path"] = "/predict", bare
+        self._authorise(scope["method"], path, headers)
         self._check_size(path, int(headers.get("content-length", 0)))
         with self._metered(path, receive) as metered_receive:
             return await self._app(scope, metered_receive, send)
 
-    def _authorise(self, method: str, path: str, authorization: str) -> None:
-        scheme, _, token = authorization.partition(" ")
+    def _authorise(self, method: str, path: str, headers: Headers) -> None:
+        scheme, _, token = headers.get("authorization", "").partition(" ")
 
         def presents(secret: str) -> bool:
             given = token.strip().encode("latin-1")
             return scheme.lower() == "bearer" and secrets.compare_digest(given, secret.encode())
 
         api_key = self._credentials.api_key
-        if is_open(method, path) or presents(self._credentials.admin_token):
+        if presents(self._credentials.admin_token):
+            return
+        guarded = self._credentials.local_only and path not in _PROBE_PATHS
+        if guarded and (name := foreign_name(headers)):
+            raise RefusalError(
+                403,
+                "forbidden",
+                f"a server with no API key answers local names only, not `{name}`; "
+                "set POLYVOTE_API_KEY, or pass --public",
+            )
+        if is_open(method, path):
             return
         changes = method not in ("GET", "HEAD", "OPTIONS") and path != "/predict"
         if changes or (api_key and not presents(api_key)):

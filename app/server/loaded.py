@@ -1,9 +1,10 @@
 """One version in service: it admits requests, decodes their images and has them batched."""
 
 import asyncio
+import functools
 import time
-from collections.abc import Iterator, Sequence
-from concurrent.futures import Executor, ThreadPoolExecutor
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from concurrent.futures import Executor
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import get_args
@@ -17,7 +18,6 @@ from polyvote.answers import Outcome
 from polyvote.engines.pool import Prepared
 from polyvote.ensemble import Ensemble
 from polyvote.errors import ImageError
-from polyvote.limits import MOST_EXPLAINED
 from polyvote.options import Mode
 from polyvote.question import Question
 from polyvote.replies import PredictReply
@@ -38,12 +38,13 @@ class LoadedVersion:
         ms_per_image: float,
         footprint_bytes: int,
         decoders: Executor,
+        explain: Callable[[Ensemble, Callable[[], None]], Awaitable[None]],
         limits: Limits,
         monitor: Monitor,
     ) -> None:
         self.ensemble, self.footprint_bytes = ensemble, footprint_bytes
         self.last_used = time.monotonic()
-        self._decoders, self._limits = decoders, limits
+        self._decoders, self._explain, self._limits = decoders, explain, limits
         self._engine_ms, self._decode_ms = ms_per_image, 0.0  # for one image, lately
         self._queue_depth = monitor.queue_depth.labels(ensemble.manifest.name)
         self._batch_size = monitor.batch_size.labels(ensemble.manifest.name)
@@ -54,7 +55,6 @@ class LoadedVersion:
         sizes = {member.preprocessing for member in ensemble.manifest.members}
         self._small_inputs = sum(each.height * each.width for each in sizes) <= _THUMBNAIL_PIXELS
         self._admitted = self._users = 0
-        self._explaining: Executor | None = None
         self._unused = asyncio.Event()
         self._unused.set()
 
@@ -79,8 +79,6 @@ class LoadedVersion:
         await self._unused.wait()
         for batcher in self._batchers.values():
             await batcher.close()
-        if self._explaining:
-            await asyncio.to_thread(self._explaining.shutdown)
         await asyncio.to_thread(self.ensemble.close)
 
     def free_places(self) -> int:
@@ -109,11 +107,12 @@ class LoadedVersion:
 
         size = len(uploads) * (len(ensemble.manifest.labels) + len(ensemble.manifest.members))
         made = await asyncio.to_thread(reply) if size > _LARGE_REPLY else reply()
-        for index, image in kept.items():
-            threads = self._explaining_thread() if question.explain else self._decoders
+        if kept:
+            answers, images = [made.predictions[index] for index in kept], list(kept.values())
+            work = functools.partial(ensemble.illustrate, answers, images, question)
             with self._holding(1):
-                await asyncio.get_running_loop().run_in_executor(
-                    threads, ensemble.illustrate, made.predictions[index], image, question
+                await (
+                    self._explain(ensemble, work) if question.explain else asyncio.to_thread(work)
                 )
         return made
 
@@ -153,15 +152,6 @@ class LoadedVersion:
                     group.create_task(feed_one_place())
                 await feed_one_place()
         return [outcomes[index] for index in range(len(uploads))], kept
-
-    def _explaining_thread(self) -> Executor:
-        """One apart, so that plain requests never wait behind an explanation."""
-        if not self._explaining:
-            self._explaining = ThreadPoolExecutor(1, "explain")
-            # Some members are about to be loaded a second time.
-            share = min(1, MOST_EXPLAINED / len(self.ensemble.manifest.members))
-            self.footprint_bytes += int(self.footprint_bytes * share)
-        return self._explaining
 
     def _decode_here(self, upload: Upload, question: Question) -> tuple[Prepared, float] | None:
         """A thumbnail costs less to decode than to hand to a thread and back."""

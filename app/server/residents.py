@@ -5,7 +5,7 @@ import contextlib
 import copy
 import logging
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
@@ -35,7 +35,7 @@ class MemoryBudgetError(ConflictError):
 
 
 class Residents:
-    """Keyed by the registry's version ids."""
+    """By `StoredVersion.key`."""
 
     def __init__(
         self, registry: Registry, options: EngineOptions, limits: Limits, monitor: Monitor
@@ -45,85 +45,113 @@ class Residents:
         default_budget = int(_DEFAULT_SHARE_OF_MEMORY * usable_memory_bytes())
         self._budget_bytes = (limits.memory_budget_mb or 0) * MEBIBYTE or default_budget
         self._decoders = ThreadPoolExecutor(usable_cores(), "decode")
-        self.loaded: dict[int, LoadedVersion] = {}
+        # One apart, so that plain requests never wait behind an explanation.
+        self._explainer = ThreadPoolExecutor(1, "explain")
+        self.loaded: dict[str, LoadedVersion] = {}
         self._draining: dict[asyncio.Task[None], LoadedVersion] = {}
         self._one_load_at_a_time = asyncio.Lock()
-        self._loading: int | None = None
-        self._failures: dict[int, tuple[PolyvoteError, float]] = {}
+        self._one_explanation_at_a_time = asyncio.Lock()
+        self._loading_bytes = self._explaining_bytes = 0
+        self._loading: str | None = None
+        self._failures: dict[str, tuple[PolyvoteError, float]] = {}
 
-    def state(self, version_id: int) -> LoadState:
-        if version := self.loaded.get(version_id):
+    def state(self, key: str) -> LoadState:
+        if version := self.loaded.get(key):
             ensemble = version.ensemble
             return LoadState(
                 state="loaded", runtime=ensemble.runtime, reason=ensemble.choice.reason
             )
-        if version_id == self._loading:
+        if key == self._loading:
             return LoadState(state="loading")
-        if failure := self._failures.get(version_id):
+        if failure := self._failures.get(key):
             return LoadState(state="failed", error=Problem.of(failure[0]))
         return LoadState()
 
     @contextlib.asynccontextmanager
     async def holding(
-        self, stored: StoredVersion, replaces: int | None, *, insist: bool
+        self, stored: StoredVersion, replaces: str | None, *, insist: bool
     ) -> AsyncIterator[None]:
         """Load and warm a version, and keep the next load from evicting it before it is routed.
 
         The version that it `replaces` stays, in case this one fails. Unless told to `insist`, it
         answers with a recent failure instead of trying again.
         """
-        if stored.id not in self.loaded:
+        if stored.key not in self.loaded:
             await self._load_in_turn(stored, replaces, insist)
-        with self.loaded[stored.id].in_use():
+        with self.loaded[stored.key].in_use():
             yield
 
     async def _load_in_turn(
-        self, stored: StoredVersion, replaces: int | None, insist: bool
+        self, stored: StoredVersion, replaces: str | None, insist: bool
     ) -> None:
-        error, when = self._failures.get(stored.id, (None, 0.0))
+        error, when = self._failures.get(stored.key, (None, 0.0))
         # Too little memory costs nothing to find out again, and may have passed.
         lasts = time.monotonic() - when < RETRY_AFTER_FAILURE_S
         if error and lasts and not (insist or isinstance(error, MemoryBudgetError)):
             raise copy.copy(error)
         async with self._one_load_at_a_time:
-            if stored.id not in self.loaded:
+            if stored.key not in self.loaded:
                 await self._load(stored, replaces)
 
-    async def _load(self, stored: StoredVersion, replaces: int | None) -> None:
+    async def _load(self, stored: StoredVersion, replaces: str | None) -> None:
         name = stored.bundle.manifest.reference
-        self._loading = stored.id
+        self._loading = stored.key
         try:
             await asyncio.to_thread(self._registry.fetch, stored.bundle)
             estimate = _estimate_bytes(stored.bundle)
             await self._make_room(name, estimate, replaces)
+            self._loading_bytes = estimate
             opened = await asyncio.to_thread(self._open, stored.bundle, estimate)
         except Exception as cause:
             known = isinstance(cause, PolyvoteError)
             error = cause if isinstance(cause, PolyvoteError) else EngineError(repr(cause))
-            if stored.id not in self._failures:
+            if stored.key not in self._failures:
                 logger.error("%s failed to load: %s", name, error, exc_info=not known)
-            self._failures[stored.id] = copy.copy(error), time.monotonic()
+            self._failures[stored.key] = copy.copy(error), time.monotonic()
             raise copy.copy(error) from cause
         finally:
-            self._loading = None
-        self._failures.pop(stored.id, None)
-        self.loaded[stored.id] = LoadedVersion(*opened, self._decoders, self._limits, self._monitor)
+            self._loading, self._loading_bytes = None, 0
+        self._failures.pop(stored.key, None)
+        self.loaded[stored.key] = LoadedVersion(
+            *opened, self._decoders, self._explain, self._limits, self._monitor
+        )
         choice = opened[0].choice
         logger.info("%s is loaded and runs with %s: %s", name, choice.plan, choice.reason)
 
-    def unload(self, version_id: int) -> None:
+    async def _explain(self, ensemble: Ensemble, work: Callable[[], None]) -> None:
+        """Run an explanation once there is room for it in the budget."""
+
+        def finish(_: object = None) -> None:
+            self._explaining_bytes = 0
+            self._one_explanation_at_a_time.release()
+
+        needed = ensemble.explaining_bytes
+        await self._one_explanation_at_a_time.acquire()
+        try:
+            # A version that is draining may be waiting for this very explanation.
+            await self._make_room(f"explaining {ensemble.manifest.reference}", needed, wait=False)
+        except BaseException:
+            finish()
+            raise
+        self._explaining_bytes = needed
+        running = asyncio.get_running_loop().run_in_executor(self._explainer, work)
+        running.add_done_callback(finish)
+        await asyncio.shield(running)  # the thread keeps its memory even if the caller leaves
+
+    def unload(self, key: str) -> None:
         """No new request gets the version. Its memory goes once those that have it are done."""
-        if version := self.loaded.pop(version_id, None):
+        if version := self.loaded.pop(key, None):
             logger.info("unloading %s", version.ensemble.manifest.reference)
             task = asyncio.create_task(version.drain_and_close())
             self._draining[task] = version
             task.add_done_callback(self._draining.pop)
 
     async def close(self) -> None:
-        for version_id in list(self.loaded):
-            self.unload(version_id)
+        for key in list(self.loaded):
+            self.unload(key)
         await asyncio.gather(*self._draining)
         self._decoders.shutdown(cancel_futures=True)
+        self._explainer.shutdown(wait=False)
 
     def _open(self, bundle: Bundle, estimate: int) -> tuple[Ensemble, float, int]:
         """The warm ensemble, its milliseconds an image, and the memory that it takes."""
@@ -134,22 +162,27 @@ class Residents:
         growth = psutil.Process().memory_info().rss - before
         return ensemble, ms_per_image, min(max(growth, estimate), 2 * estimate)
 
-    async def _make_room(self, name: str, needed: int, keep: int | None) -> None:
+    async def _make_room(
+        self, name: str, needed: int, keep: str | None = None, *, wait: bool = True
+    ) -> None:
+        """Unless it may `wait` for requests to end, only idle versions count as room."""
         while True:
             versions = (*self.loaded.values(), *self._draining.values())
             free = self._budget_bytes - sum(version.footprint_bytes for version in versions)
+            free -= self._loading_bytes + self._explaining_bytes
             if needed <= free:
                 return
             idle = {key: v for key, v in self.loaded.items() if v.idle and key != keep}
-            reclaimable = sum(v.footprint_bytes for v in (*idle.values(), *self._draining.values()))
+            draining = {task: v for task, v in self._draining.items() if wait or v.idle}
+            reclaimable = sum(v.footprint_bytes for v in (*idle.values(), *draining.values()))
             if needed > free + reclaimable:
                 raise MemoryBudgetError(
                     f"{name} needs about {needed // MEBIBYTE} MB, but only "
                     f"{max(0, free + reclaimable) // MEBIBYTE} MB of the budget of "
                     f"{self._budget_bytes // MEBIBYTE} MB (--memory-budget-mb) can be freed"
                 )
-            if self._draining:
-                await asyncio.wait(self._draining, return_when=asyncio.FIRST_COMPLETED)
+            if draining:
+                await asyncio.wait(draining, return_when=asyncio.FIRST_COMPLETED)
             else:
                 self.unload(min(idle, key=lambda key: idle[key].last_used))
 

@@ -8,8 +8,8 @@ from collections.abc import AsyncIterator
 
 from app.server.errors import RefusalError
 from app.server.loaded import LoadedVersion
-from app.server.residents import Residents
-from polyvote.errors import InvalidInputError, NotFoundError
+from app.server.residents import MemoryBudgetError, Residents
+from polyvote.errors import InvalidInputError, NotFoundError, PolyvoteError
 from polyvote.names import Reference
 from registry import HOW_TO_TRAIN, Registry, StoredVersion
 
@@ -24,13 +24,15 @@ class Routing:
         self, registry: Registry, residents: Residents, default: Reference | None, max_waiting: int
     ) -> None:
         self._registry, self._residents, self._default = registry, residents, default
-        self._routes: dict[Reference, int] = {}
+        self._routes: dict[Reference, str] = {}
         self._version_ids: set[int] = set()
-        self._superseded: set[int] = set()
+        self._superseded: set[str] = set()
         self._following: dict[Reference, asyncio.Task[None]] = {}
         self._switching = asyncio.Lock()  # never held during a load
         self._max_waiting, self._waiting = max_waiting, 0
         self.names: list[str] = []
+        self.default_problem: str | None = None
+        """Why the default ensemble cannot answer, from when it is gone until it is loaded again."""
 
     async def pick(self, asked: str | None) -> Reference:
         """What a request named, or else the default, or else the only ensemble there is."""
@@ -66,20 +68,25 @@ class Routing:
         stored = await self._look_up(reference)
         replaces = self._routes.get(reference)
         async with self._residents.holding(stored, replaces, insist=insist), self._switching:
-            if (await self._look_up(reference)).id == stored.id:  # it may have moved meanwhile
-                self._point(reference, stored.id)
+            if (await self._look_up(reference)).key == stored.key:  # it may have moved meanwhile
+                self._point(reference, stored.key)
 
-    async def move_alias(self, alias: Reference, number: int | None) -> None:
+    async def move_alias(
+        self, alias: Reference, number: int | None, expected: int | None = None
+    ) -> None:
         """Load, warm, switch, drain. With no number, go back to the version before."""
         name, target, rollback = alias.name, str(alias.target), number is None
+        await asyncio.to_thread(self._registry.expect_alias, name, target, expected)
         if number is None:
             number = await asyncio.to_thread(self._registry.rollback_target, name, target)
         stored = await self._look_up(Reference(name, number))
         replaces = self._routes.get(alias)
         async with self._residents.holding(stored, replaces, insist=True), self._switching:
             move = self._registry.move_alias
-            await asyncio.to_thread(move, name, target, number, rollback=rollback)
-            self._point(alias, stored.id)
+            await asyncio.to_thread(
+                move, name, target, number, rollback=rollback, expected=expected
+            )
+            self._point(alias, stored.key)
 
     async def follow_registry(self) -> None:
         """Keep up with what other processes do to the registry, until cancelled."""
@@ -100,21 +107,33 @@ class Routing:
     async def refresh(self) -> None:
         async with self._switching:
             # First, since a later load may be newer than the reading.
-            loaded = set(self._residents.loaded)
-            current = await asyncio.to_thread(self._registry.version_ids)
-            self.names = sorted({reference.name for reference in current})
-            for reference, version_id in list(self._routes.items()):
-                if reference not in current or not self._routed(reference):
+            loaded = {
+                key: Reference(version.ensemble.manifest.name, version.ensemble.manifest.version)
+                for key, version in self._residents.loaded.items()
+            }
+            ids, keys = await asyncio.to_thread(self._read, {*self._routes, *loaded.values()})
+            self.names = sorted({reference.name for reference in ids})
+            for reference, key in list(self._routes.items()):
+                if reference not in ids or not self._routed(reference):
                     del self._routes[reference]  # the next request looks it up afresh
-                elif current[reference] != version_id:
+                elif keys.get(ids[reference]) != key:
                     self._follow(reference)
+            if self._default and self._default not in ids:
+                self.default_problem = "the default ensemble is not in the registry"
+            elif self._default and self.default_problem:
+                self._follow(self._default)
             # A deleted version still serves its aliases until their new versions are ready.
-            for deleted in loaded - {*current.values(), *self._routes.values()}:
+            for deleted in loaded.keys() - {*keys.values(), *self._routes.values()}:
                 self._residents.unload(deleted)
             self._unload_superseded()
-        known, self._version_ids = self._version_ids, set(current.values())
+        known, self._version_ids = self._version_ids, set(ids.values())
         if known - self._version_ids:
             await asyncio.to_thread(self._registry.tidy_cache)
+
+    def _read(self, in_use: set[Reference]) -> tuple[dict[Reference, int], dict[int, str]]:
+        """Every reference's row, and the keys of the rows in use: only their manifests are read."""
+        ids = self._registry.version_ids()
+        return ids, self._registry.version_keys({ids[each] for each in in_use & ids.keys()})
 
     def _follow(self, reference: Reference) -> asyncio.Task[None]:
         """One load in the background for each reference, however many wait for it."""
@@ -122,6 +141,11 @@ class Routing:
         async def follow() -> None:
             try:
                 await self.load(reference, insist=False)
+            except PolyvoteError as error:
+                lasting = not (isinstance(error, MemoryBudgetError) or self._routed(reference))
+                if reference == self._default and lasting:
+                    self.default_problem = f"the default ensemble cannot be loaded ({error.code})"
+                raise
             finally:
                 del self._following[reference]
 
@@ -135,11 +159,13 @@ class Routing:
         return await asyncio.to_thread(self._registry.look_up, reference)
 
     def _routed(self, reference: Reference) -> LoadedVersion | None:
-        return self._residents.loaded.get(self._routes.get(reference, -1))
+        return self._residents.loaded.get(self._routes.get(reference, ""))
 
-    def _point(self, reference: Reference, version_id: int) -> None:
+    def _point(self, reference: Reference, key: str) -> None:
         old = self._routes.get(reference)
-        self._routes[reference] = version_id
+        self._routes[reference] = key
+        if reference == self._default:
+            self.default_problem = None
         if old is not None and old not in self._routes.values():
             self._residents.unload(old)
         elif old is not None:
@@ -148,12 +174,12 @@ class Routing:
     def _unload_superseded(self) -> None:
         """A version that an alias has left stays for those who ask by number, until they stop."""
         wanted = {
-            version_id
-            for reference, version_id in self._routes.items()
+            key
+            for reference, key in self._routes.items()
             if isinstance(reference.target, str) or reference == self._default
         }
         self._superseded &= self._residents.loaded.keys() - wanted
-        for version_id in self._superseded:
-            version = self._residents.loaded[version_id]
+        for key in self._superseded:
+            version = self._residents.loaded[key]
             if version.idle and time.monotonic() - version.last_used > LINGER_S:
-                self._residents.unload(version_id)
+                self._residents.unload(key)

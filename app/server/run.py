@@ -7,6 +7,7 @@ import socket
 import uvicorn
 
 from app.credentials import credentials_for
+from app.server.connections import http_protocol
 from app.server.factory import create_app
 from app.server.logs import configure_logging
 from app.server.service import Service
@@ -43,6 +44,7 @@ def run_server(
         log_config=None,
         access_log=False,
         server_header=False,
+        http=http_protocol(),
         ws="none",
         timeout_keep_alive=KEEP_ALIVE_S,
         timeout_graceful_shutdown=int(limits.timeout_s) + 1,

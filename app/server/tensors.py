@@ -7,20 +7,32 @@ from collections.abc import Sequence
 from typing import Any, Literal
 
 import numpy as np
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, model_validator
 from starlette.responses import Response
 
 from app.server.errors import too_large
 from polyvote.errors import InvalidInputError
 from polyvote.manifest import Manifest
 from polyvote.options import Mode
-from polyvote.record import Record, validating
+from polyvote.record import validating
 from polyvote.replies import Prediction
 
 HEADER_LENGTH = "Inference-Header-Content-Length"
 
 
-class _InputParameters(Record):
+class _TensorParameters(BaseModel):
+    """The protocol allows unknown ones. Those of its extensions change what a tensor means."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_extensions(cls, given: Any) -> Any:
+        for name in given if isinstance(given, dict) else ():
+            if name.startswith("shared_memory_") or (name == "classification" and given[name]):
+                raise ValueError(f"this server does not support `{name[:40]}`")
+        return given
+
+
+class _InputParameters(_TensorParameters):
     binary_data_size: int | None = None
 
 
@@ -32,7 +44,7 @@ class _Input(BaseModel):
     parameters: _InputParameters = _InputParameters()
 
 
-class _OutputParameters(Record):
+class _OutputParameters(_TensorParameters):
     binary_data: bool | None = None
 
 

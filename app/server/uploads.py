@@ -9,6 +9,7 @@ from starlette.requests import Request
 
 from app.server.errors import too_large
 from polyvote.errors import InvalidInputError
+from polyvote.sources import EncodedArray
 
 _FILE_FIELDS = ("files", "file")
 _HOW_TO_SEND = "send images as multipart `files`, as in `curl -F files=@a.png`, or one as the body"
@@ -50,7 +51,8 @@ async def read_uploads(request: Request, max_files: int) -> list[Upload]:
             raise InvalidInputError(
                 f"cannot use the field {field[:40]!r}: {_HOW_TO_SEND}; options go in the query"
             )
-        uploads.append(Upload(value.filename or "", await value.read()))
+        data, is_array = await value.read(), value.content_type == EncodedArray.MEDIA_TYPE
+        uploads.append(Upload(value.filename or "", EncodedArray(data) if is_array else data))
         await value.close()
     if not uploads:
         raise InvalidInputError(f"the request has no image: {_HOW_TO_SEND}")

@@ -3,7 +3,7 @@ import pytest
 
 from polyvote import Ensemble
 from polyvote.engines.choice import REFERENCE_OPTIONS
-from tests.support.models import RED, SIDE, bundle_of, colour_model, residual_model
+from tests.support.models import BLUE, RED, SIDE, bundle_of, colour_model, picture, residual_model
 
 
 def explained(paths, **chosen):
@@ -28,3 +28,23 @@ def test_a_member_with_no_pooled_linear_head_is_named(tmp_path):
         [colour_model(tmp_path / "odd.onnx", then=["Tanh"])], explain=True
     ).explanation
     assert (found.map, found.members, found.note) == (None, [], "odd: no pooled linear head")
+
+
+@pytest.mark.parametrize("damage", ["junk", "another model"])
+def test_a_file_that_changed_after_loading_gives_no_map(tmp_path, damage):
+    paths = [colour_model(tmp_path / f"{name}.onnx", gain) for name, gain in (("a", 1), ("b", 2))]
+    with Ensemble(bundle_of("e", paths), REFERENCE_OPTIONS) as ensemble:
+        paths[1].write_bytes(b"junk" if damage == "junk" else paths[0].read_bytes())
+        found = ensemble.predict(picture(RED), explain=True)[0].explanation
+    assert (found.members, found.note) == (["a"], "b: its file is damaged: the hash has changed")
+
+
+def test_each_image_of_a_batch_gets_its_own_map(tmp_path):
+    images = np.full((2, SIDE, SIDE, 3), 110, np.uint8)
+    images[0, :4], images[1, -4:] = RED, BLUE
+    with Ensemble(bundle_of("e", [colour_model(tmp_path / "a.onnx")]), REFERENCE_OPTIONS) as one:
+        red, _, blue = one.predict([images[0], b"junk", images[1]], explain=True)
+    assert [(m[0][0], m[-1][0]) for m in (red.explanation.map, blue.explanation.map)] == [
+        (1, 0),
+        (0, 1),
+    ]

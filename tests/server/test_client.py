@@ -6,8 +6,12 @@ import numpy as np
 import pytest
 
 import polyvote
+from polyvote.engines.choice import REFERENCE_OPTIONS
+from polyvote.images import Reading
+from polyvote.manifest import Bundle, Manifest
+from polyvote.preprocessing import Preprocessing
 from registry import Registry
-from tests.support.models import BLUE, GREEN, RED, colour_bundle, picture, slow_bundle
+from tests.support.models import BLUE, GREEN, RED, SIDE, colour_bundle, picture, slow_bundle
 from tests.support.server import serving, wait_for
 
 
@@ -20,6 +24,7 @@ def server(tmp_path_factory):
     flags = "--ensemble", "colours", "--api-key", "secret", "--max-files", 20, "--max-queue", 2
     with serving(folder / "home", *flags) as server:
         server.http.headers["Authorization"] = "Bearer secret"
+        server.registry = registry
         yield server
 
 
@@ -43,6 +48,36 @@ def test_a_large_job_keeps_its_order_its_failures_and_one_version(client, server
     assert found == ["not_an_image"] * 20 + ["unreadable", "green"] + ["red", "blue"] * 30 + ["red"]
     assert answers[21].filename == str(tmp_path / "g.png")
     assert (len(answers[-1].votes), len(client.predict(picture(RED))[0].votes)) == (2, 1)
+
+
+@pytest.mark.parametrize(
+    ("name", "reading", "outcome"),
+    [
+        ("plain", Reading(), "red"),
+        ("stacks", Reading(stack="max"), "red"),
+        ("deep", Reading(intensity_range=(0, 4095), accepts_8bit=False), "intensity_mismatch"),
+        ("mixed", Reading(intensity_range=(0, 4095)), "intensity_mismatch"),
+        ("channels", Reading(channels=(2, 1, 0)), "intensity_mismatch"),
+    ],
+)
+def test_an_array_has_the_same_outcome_as_with_no_server(
+    client, server, tmp_path, name, reading, outcome
+):
+    bundle = colour_bundle(tmp_path, name, [1])
+    way = Preprocessing(height=SIDE, width=SIDE, reading=reading)
+    members = [bundle.manifest.members[0].model_copy(update={"preprocessing": way})]
+    bundle = Bundle(Manifest.of(name, members), bundle.files)
+    server.registry.add_version(bundle)
+    arrays = [np.full((9, 30, 3), RED, np.uint8), np.zeros((9, 9, 3), np.uint16)]
+
+    def outcomes(answers):
+        return [a.error.code if hasattr(a, "error") else (a.label, a.confidence) for a in answers]
+
+    with polyvote.Ensemble(bundle, REFERENCE_OPTIONS) as ensemble:
+        for chosen in ({}, {"intensity_range": (0, 2000)}):
+            here = outcomes(ensemble.predict(arrays, **chosen))
+            assert outcomes(client.predict(arrays, ensemble=name, **chosen)) == here
+            assert (outcome in here[0], here[1]) == (True, "unsupported")
 
 
 def test_a_busy_server_is_asked_again_when_it_says(client, server):

@@ -104,6 +104,11 @@ def test_versions_are_compared_promoted_and_rolled_back_by_keyboard(page, server
     assert server.predict(picture(RED)).json()["version"] == 2
     page.get_by_role("button", name="Roll back colours").press("Enter")
     expect(page.locator("#moved")).to_have_text("colours@1 is now live.")
+    server.admin("PUT", "/ensembles/colours/aliases/live", json={"version": 2})
+    page.get_by_role("button", name="Promote colours@2").press("Enter")
+    expect(page.get_by_role("alert")).to_contain_text("is version 2, not version 1")
+    page.get_by_role("button", name="Roll back colours").press("Enter")
+    expect(page.locator("#moved")).to_have_text("colours@1 is now live.")
 
 
 def test_an_empty_registry_and_a_lost_server_are_explained(page, home):

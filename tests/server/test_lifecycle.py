@@ -1,9 +1,11 @@
+import shutil
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from polyvote.names import Reference
+from registry import Registry
 from tests.support.models import RED, bundle_of, colour_bundle, colour_model, expected, picture
 from tests.support.scenarios import swap_under_load
 from tests.support.server import POLYVOTE, serving, wait_for
@@ -80,6 +82,68 @@ def test_promotion_and_rollback_over_http(server, name):
     assert server.admin("POST", f"/ensembles/{name}/rollback").status_code == 409
     history = server.http.get(f"/ensembles/{name}").json()["history"]
     assert [move["version"] for move in history] == [1, 2, 1]
+
+
+def test_a_move_is_refused_if_the_alias_is_not_where_it_was_expected(server, name, cli):
+    def status(method, path, **body):
+        return server.admin(method, f"/ensembles/{name}/{path}", json=body).status_code
+
+    assert status("PUT", "aliases/live", version=2, expected_version=2) == 409
+    assert [status("PUT", "aliases/new", version=2, expected_version=0) for _ in "12"] == [200, 409]
+    assert status("PUT", "aliases/live", version=2, expected_version=1) == 200
+    assert status("POST", "rollback", expected_version=1) == 409
+    flags = "--home", server.registry.home, "--expected-version"
+    for command in (("rollback", name), ("promote", f"{name}@1")):
+        assert (
+            "is version 2, not version 1" in cli("ensembles", *command, *flags, 1, fails=True).err
+        )
+    assert served_version(server, name) == 2
+    assert status("POST", "rollback", expected_version=2) == 200
+    cli("ensembles", "promote", name, *flags, 1)
+
+
+def test_readiness_and_answers_follow_a_home_that_is_restored(registry, home, tmp_path):
+    def state():
+        paths = ("/ready", "/v2/health/ready")
+        return [server.http.get(path).status_code for path in paths]
+
+    def restore(name, gain):
+        """Its one version has the same row id as that of every other such home."""
+        other = Registry(tmp_path / f"home-{name}{gain}")
+        other.add_version(colour_bundle(tmp_path, name, [gain]))
+        shutil.copytree(other.home / "store", home / "store", dirs_exist_ok=True)
+        (other.home / "registry.db").replace(home / "registry.db")
+
+    def answered_with(name, gain):
+        reply = server.predict(picture(RED), ensemble=name).json()
+        found = reply["ensemble"], reply["predictions"][0]["probabilities"]
+        return found == (name, pytest.approx(expected(RED, [gain]), abs=1e-5))
+
+    restore("cats", 1)
+    with serving(home, "--ensemble", "cats") as server:
+        restore("dogs", 0.5)
+        assert answered_with("dogs", 0.5)
+        wait_for(lambda: state() == [503, 503])
+        restore("cats", 0.25)
+        wait_for(lambda: state() == [200, 200])
+        assert server.states("cats") == ["loaded"]
+        restore("cats", 0.75)
+        wait_for(lambda: answered_with("cats", 0.75))
+
+
+def test_an_explanation_takes_its_memory_from_the_budget(registry, tmp_path):
+    """A version of one tiny member is reckoned at 4 to 8 MB, and an explanation at over 4."""
+    for name in ("one", "two", "three", "four"):
+        registry.add_version(colour_bundle(tmp_path, name, [1]))
+    with serving(registry.home, "--memory-budget-mb", 13) as server:
+        for name in registry.names():
+            server.predict(picture(RED), ensemble=name)
+        assert server.predict(picture(RED), ensemble="two", explain=True).status_code == 200
+        assert sum(server.states(name) == ["loaded"] for name in registry.names()) <= 2
+    with serving(registry.home, "--memory-budget-mb", 8) as server:
+        refusal = server.predict(picture(RED), ensemble="two", explain=True)
+        assert (refusal.status_code, refusal.json()["error"]["code"]) == (503, "memory_budget")
+        assert server.predict(picture(RED), ensemble="two").status_code == 200
 
 
 def test_the_server_follows_another_process(server, name, cli):

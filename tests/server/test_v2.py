@@ -83,3 +83,24 @@ def test_plain_json_takes_base64_and_a_torn_tensor_is_refused(server):
     for torn in (body[:-1], body + b"x"):
         reply = server.http.post("/v2/models/colours/infer", content=torn, headers=headers)
         assert (reply.status_code, "not the 1 file" in reply.json()["error"]) == (400, True)
+
+
+@pytest.mark.parametrize(
+    ("parameters", "status"),
+    [
+        ({"content_type": "base64", "classification": 0}, 200),
+        ({"classification": 2}, 400),
+        ({"shared_memory_region": "r", "shared_memory_byte_size": 9}, 400),
+    ],
+)
+def test_unknown_tensor_parameters_are_ignored_unless_they_change_the_meaning(
+    server, parameters, status
+):
+    tensor = {"name": "image", "datatype": "BYTES", "shape": [1]}
+    tensor["data"] = [base64.b64encode(picture(RED)).decode()]
+    for body in (
+        {"inputs": [tensor | {"parameters": parameters}]},
+        {"inputs": [tensor], "outputs": [{"name": "label", "parameters": parameters}]},
+    ):
+        reply = server.http.post("/v2/models/colours/infer", json=body, headers=KEY)
+        assert (reply.status_code, "does not support" in reply.text) == (status, status == 400)

@@ -28,6 +28,7 @@ const pathOf = (name, version) => `ensembles/${name}/versions/${version}`;
 
 function panel({ name, aliases, versions, history }, reload) {
   const title = `title-${name}`;
+  const seen = { expected_version: aliases.live ?? 0 }; // someone else may move it while this page is open
   const mover = (words, ariaLabel, ...request) => {
     const onclick = ({ target }) =>
       attempt(async () => {
@@ -41,6 +42,7 @@ function panel({ name, aliases, versions, history }, reload) {
         } catch (error) {
           byId("moved").textContent = "";
           target.disabled = false;
+          if (error.status === 409) await reload();
           throw error;
         }
       });
@@ -62,7 +64,7 @@ function panel({ name, aliases, versions, history }, reload) {
       state(each.load),
       day(each.created_at),
       each.version !== aliases.live &&
-        mover("Promote", `Promote ${name}@${each.version}`, "PUT", `ensembles/${name}/aliases/live`, { version: each.version }),
+        mover("Promote", `Promote ${name}@${each.version}`, "PUT", `ensembles/${name}/aliases/live`, { version: each.version, ...seen }),
     ];
     const head = element("th", { scope: "row" }, element("label", {}, box, `@${each.version}`));
     return element("tr", {}, head, cells.map((cell) => element("td", {}, cell)));
@@ -75,7 +77,7 @@ function panel({ name, aliases, versions, history }, reload) {
       "div.row.spread",
       {},
       element("h2", { id: title, tabIndex: -1 }, name),
-      hasMoved && mover("Roll back", `Roll back ${name}`, "POST", `ensembles/${name}/rollback`),
+      hasMoved && mover("Roll back", `Roll back ${name}`, "POST", `ensembles/${name}/rollback`, seen),
     ),
     table("table", ["Version", "Aliases", "Check accuracy", "Log loss", "Members", "Classes", "State", "Made", ""], rows),
   );

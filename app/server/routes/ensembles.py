@@ -42,7 +42,17 @@ class NewVersion(Record):
     promote: bool = Field(False, description="A name's first version goes live in any case.")
 
 
-class Target(Record):
+class Precondition(Record):
+    expected_version: int | None = Field(
+        None,
+        ge=0,
+        le=MAX_VERSION,
+        strict=True,
+        description="Refuse with 409 unless the alias is at this version; 0 for none.",
+    )
+
+
+class Target(Precondition):
     version: int = Field(ge=1, le=MAX_VERSION, strict=True)
 
 
@@ -85,7 +95,8 @@ async def move_alias(
     name: NameInPath, alias: NameInPath, target: Target, service: TheService
 ) -> VersionDetail:
     """Load and warm the version, then switch to it. If it fails to load, nothing changes."""
-    await service.routing.move_alias(Reference(name, check_alias(alias)), target.version)
+    reference = Reference(name, check_alias(alias))
+    await service.routing.move_alias(reference, target.version, target.expected_version)
     return await _detail(service, Reference(name, target.version))
 
 
@@ -97,10 +108,12 @@ async def remove_alias(name: NameInPath, alias: NameInPath, service: TheService)
 
 
 @router.post("/{name}/rollback")
-async def roll_back(name: NameInPath, service: TheService, alias: Name = LIVE) -> VersionDetail:
+async def roll_back(
+    name: NameInPath, service: TheService, alias: Name = LIVE, only: Precondition | None = None
+) -> VersionDetail:
     """Undo the last promotion."""
     reference = Reference(name, check_alias(alias))
-    await service.routing.move_alias(reference, None)
+    await service.routing.move_alias(reference, None, only.expected_version if only else None)
     return await _detail(service, reference)
 
 
@@ -120,12 +133,11 @@ async def unload(
 ) -> EnsembleSummary:
     """Free the memory of one version, or of all. The next request for one loads it again."""
     if version:
-        ids = {(await asyncio.to_thread(service.registry.look_up, Reference(name, version))).id}
-    else:
-        known = await asyncio.to_thread(service.registry.version_ids)
-        ids = {version_id for reference, version_id in known.items() if reference.name == name}
-    for version_id in ids:
-        service.residents.unload(version_id)
+        await asyncio.to_thread(service.registry.look_up, Reference(name, version))
+    for key, loaded in list(service.residents.loaded.items()):
+        manifest = loaded.ensemble.manifest
+        if manifest.name == name and version in (None, manifest.version):
+            service.residents.unload(key)
     return await describe_ensemble(name, service)
 
 
@@ -146,11 +158,13 @@ async def delete_version(
 async def _summaries(service: Service, entries: list[EnsembleEntry]) -> list[EnsembleSummary]:
     ids = await asyncio.to_thread(service.registry.version_ids)
     summaries = [summarise(entry) for entry in entries]
+    names = {entry.name for entry in entries}
+    listed = {version_id for reference, version_id in ids.items() if reference.name in names}
+    keys = await asyncio.to_thread(service.registry.version_keys, listed)
     for summary in summaries:
         for version in summary.versions:
-            version.load = service.residents.state(
-                ids.get(Reference(summary.name, version.version), -1)
-            )
+            version_id = ids.get(Reference(summary.name, version.version), -1)
+            version.load = service.residents.state(keys.get(version_id, ""))
     return summaries
 
 
@@ -162,5 +176,5 @@ async def _detail(service: Service, reference: Reference) -> VersionDetail:
         **dict(stored.bundle.manifest),
         aliases=[target for target in targets if isinstance(target, str)],
         variants=dict(stored.bundle.variants),
-        load=service.residents.state(stored.id),
+        load=service.residents.state(stored.key),
     )

@@ -25,9 +25,11 @@ async def health() -> Status:
 
 @router.get("/ready", response_model_exclude_none=True)
 async def ready(service: TheService) -> Status:
-    """The default ensemble has been loaded. An empty registry is ready, and says how to train."""
+    """The default ensemble can answer. An empty registry is ready, and says how to train."""
     if not service.ready:
         raise RefusalError(503, "not_ready", "the default ensemble is loading", retry_after_s=1)
+    if problem := service.routing.default_problem:
+        raise RefusalError(503, "not_ready", problem, retry_after_s=1)
     hint = None if service.routing.names else f"there are no ensembles yet; {HOW_TO_TRAIN}"
     return Status(status="ready", hint=hint)
 

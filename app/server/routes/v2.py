@@ -66,7 +66,7 @@ async def model_ready(request: Request, service: TheService) -> dict[str, Any]:
     """A version that is not loaded yet counts as ready, since its first request loads it."""
     reference = Reference.parse(_named(request))
     state = service.residents.state(
-        (await asyncio.to_thread(service.registry.look_up, reference)).id
+        (await asyncio.to_thread(service.registry.look_up, reference)).key
     )
     if state.error:
         raise RefusalError(503, state.error.code, state.error.message)
