@@ -181,7 +181,8 @@ def sensitive_stem(tmp_path):
     }
     nodes = [
         helper.make_node("Conv", ["image", "stem", "up"], ["raised"]),
-        helper.make_node("Sub", ["raised", "down"], ["features"]),
+        helper.make_node("MaxPool", ["raised"], ["largest"], kernel_shape=[2, 2]),
+        helper.make_node("Sub", ["largest", "down"], ["features"]),
         helper.make_node("GlobalAveragePool", ["features"], ["pooled"]),
         helper.make_node("Flatten", ["pooled"], ["flat"]),
         helper.make_node("MatMul", ["flat", "mix"], ["logits"]),
