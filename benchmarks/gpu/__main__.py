@@ -21,7 +21,7 @@ from benchmarks.report import print_table
 from benchmarks.work import count_operations
 from polyvote.engines import ENGINES
 from polyvote.engines.gpu.engine import BATCH_SIZES
-from polyvote.engines.trial import check_parity
+from polyvote.engines.trial import require_parity
 from polyvote.errors import EngineError
 from polyvote.manifest import Bundle, Manifest
 from polyvote.preprocessing import Preprocessing
@@ -46,24 +46,26 @@ def matrix_rate(device, dtype):
     return 2 * side**3 / seconds(lambda: (left @ right)[0, 0].item())
 
 
-def contest(networks, bundle, way, pixels, given, engines):
-    """Each rival's seconds for each batch size, or why there are none."""
+def time_engines(networks, bundle, preprocessing, pixels, given, engines):
+    """The seconds that each baseline and engine takes for each batch size."""
     device, half = given.device, torch.float16 if given.device == "cuda" else torch.float32
     no_tf32 = torch.backends.cudnn.flags(enabled=True, allow_tf32=False)
-    with no_tf32, rivals.eager(networks, way, device, torch.float32) as run:
+    with no_tf32, rivals.eager(networks, preprocessing, device, torch.float32) as run:
         exact = run(every_size := pixels[np.arange(sum(BATCH_SIZES)) % len(pixels)])
-    entrants = {
-        "baseline: eager PyTorch": partial(rivals.eager, networks, way, device, half),
-        "baseline: default ONNX Runtime": partial(rivals.default_onnx_runtime, bundle, way, device),
+    runners = {
+        "baseline: eager PyTorch": partial(rivals.eager, networks, preprocessing, device, half),
+        "baseline: default ONNX Runtime": partial(
+            rivals.default_onnx_runtime, bundle, preprocessing, device
+        ),
     }
     for name in engines:
-        entrants[name] = partial(rivals.polyvote, bundle, name, device)
+        runners[name] = partial(rivals.polyvote, bundle, name, device)
     found = {}
-    for name, enter in entrants.items():
+    for name, open_runner in runners.items():
         try:
-            with enter() as run:
+            with open_runner() as run:
                 if not name.startswith("baseline"):
-                    check_parity(exact, run(every_size))
+                    require_parity(bundle.manifest, exact, run(every_size))
                 found[name] = [seconds(run, pixels[:size]) for size in BATCHES]
         except Exception as error:  # such as a baseline that runs out of memory
             print(f"{name} was not timed: {error!s:.300}", flush=True)
@@ -91,33 +93,33 @@ def main(given, folder):
     device = given.device
     torch.backends.cudnn.benchmark = True
     peak = matrix_rate(device, torch.float16 if device == "cuda" else torch.float32)
-    card = torch.cuda.get_device_name() if device == "cuda" else "No GPU: the CPU"
-    print(f"{card}, torch {torch.__version__}: {peak / 1e12:.3g} TFLOP/s on a matrix product\n")
-    way, pixels = (
+    gpu = torch.cuda.get_device_name() if device == "cuda" else "No GPU: the CPU"
+    print(f"{gpu}, torch {torch.__version__}: {peak / 1e12:.3g} TFLOP/s on a matrix product\n")
+    preprocessing, pixels = (
         Preprocessing(height=given.size, width=given.size),
         synthetic_probes(100, given.size),
     )
-    feeding.time_decoding(way, pixels[0])
+    feeding.time_decoding(preprocessing, pixels[0])
     feeding.time_training(
-        given.architecture, way, device, pixels[:90], 10 if device == "cuda" else 1
+        given.architecture, preprocessing, device, pixels[:90], 10 if device == "cuda" else 1
     )
-    images = torch.from_numpy(way.normalise(pixels[:32])).to(device)
+    images = torch.from_numpy(preprocessing.normalise(pixels[:32])).to(device)
     made, files = {kind: [] for kind in given.kind or ["relu", "se"]}, {}
     # TensorRT builds for minutes a member, so it gets what time the others leave.
     names = given.engine or [
         name for name, place in ENGINES if place == device and works(name, device)
     ]
-    turns = [[name for name in names if (name == "tensorrt") == last] for last in (False, True)]
+    phases = [[name for name in names if (name == "tensorrt") == last] for last in (False, True)]
     for engines, count, kind in itertools.product(
-        filter(None, turns), given.members or [6, 18], made
+        filter(None, phases), given.members or [6, 18], made
     ):
         for seed in range(len(own := made[kind]), count):
             path = folder / f"{kind}{seed}.onnx"
-            own.append(make_member(given.architecture, kind, seed, way, images, path))
+            own.append(make_member(given.architecture, kind, seed, preprocessing, images, path))
             files[own[-1][1].sha256] = path
         networks, members = zip(*own[:count], strict=True)
         bundle = Bundle(Manifest.of(kind, members), files)
-        found = contest(networks, bundle, way, pixels, given, engines)
+        found = time_engines(networks, bundle, preprocessing, pixels, given, engines)
         report(f"{count} {kind} members", found, count * count_operations(path), peak)
 
 

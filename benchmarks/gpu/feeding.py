@@ -26,18 +26,20 @@ class Pictures:
         return self._pixels[indices]
 
 
-def time_training(architecture, way, device, pixels, epochs):
+def time_training(architecture, preprocessing, device, pixels, epochs):
     hardware, rates = set_up_hardware(device), {}
     for name, recipe in {
         "Plain float32 PyTorch": "re",
         "Polyvote": "re",
         "Polyvote, `se`": "se",
     }.items():
-        settings = find_recipe(recipe, size=way.height, augmentation="flips", learning_rate=1e-6)
+        settings = find_recipe(
+            recipe, size=preprocessing.height, augmentation="flips", learning_rate=1e-6
+        )
         network, _ = Blueprint(architecture, "none").build(settings, classes=4, seed=0)
         ours = name.startswith("Polyvote")
         free_bytes = hardware.free_gpu_bytes() * ours
-        feed = training_feed(Pictures(pixels), settings, way, device, 0, free_bytes)
+        feed = training_feed(Pictures(pixels), settings, preprocessing, device, 0, free_bytes)
         step = Stepper(network.train(), settings, hardware).step if ours else plain(network, device)
         batches = even_batches(np.arange(len(pixels)), settings)
         for rounds in (1, epochs):  # the first warms up
@@ -62,12 +64,12 @@ def plain(network, device):
     return step
 
 
-def time_decoding(way, picture):
+def time_decoding(preprocessing, picture):
     Image.fromarray(picture).resize((500, 500)).save(file := io.BytesIO(), "JPEG", quality=90)
     rows = []
     for threads in sorted({1, max(1, usable_cores() // 2), usable_cores()}):
         with ThreadPoolExecutor(threads) as decoders:
             started = time.perf_counter()
-            count = len(list(decoders.map(way.decode, [file.getvalue()] * 100 * threads)))
+            count = len(list(decoders.map(preprocessing.decode, [file.getvalue()] * 100 * threads)))
             rows.append([threads, f"{count / (time.perf_counter() - started):.0f}"])
     print_table(["Decoding threads", "500 px JPEGs a second"], rows)

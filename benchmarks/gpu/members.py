@@ -14,7 +14,7 @@ LABELS = tuple("abcd")
 
 
 @torch.no_grad()
-def make_member(architecture, kind, seed, way, images, path):
+def make_member(architecture, kind, seed, preprocessing, images, path):
     """Returns the PyTorch network, and the member that was exported from it."""
     torch.manual_seed(seed)
     network = timm.create_model(architecture, num_classes=len(LABELS))
@@ -23,7 +23,7 @@ def make_member(architecture, kind, seed, way, images, path):
             parameter.fill_(0.2)
     if kind == "se":
         untouched = set(network.parameters())
-        replace_activations(network, way.height, pool=list(ACTIVATIONS), seed=seed)
+        replace_activations(network, preprocessing.height, pool=list(ACTIVATIONS), seed=seed)
         for parameter in set(network.parameters()) - untouched:
             parameter += 0.01  # an export leaves out the terms that are exactly zero
     update_bn([images], network.to(images.device))
@@ -31,6 +31,8 @@ def make_member(architecture, kind, seed, way, images, path):
     head.bias -= logits.mean(0)
     for parameter in head.parameters():
         parameter /= logits.std(0).mean()
-    export_onnx(network.cpu(), Embedded(labels=LABELS, preprocessing=way), path)
-    member = Member(name=path.stem, sha256=hash_file(path), labels=LABELS, preprocessing=way)
+    export_onnx(network.cpu(), Embedded(labels=LABELS, preprocessing=preprocessing), path)
+    member = Member(
+        name=path.stem, sha256=hash_file(path), labels=LABELS, preprocessing=preprocessing
+    )
     return network, member

@@ -26,12 +26,12 @@ def lowered(network):
 
 
 @contextlib.contextmanager
-def eager(networks, way, device, dtype):
+def eager(networks, preprocessing, device, dtype):
     placed = [
         lowered(copy.deepcopy(network).to(device, dtype, memory_format=torch.channels_last))
         for network in networks
     ]
-    scale, shift = torch.tensor(way.scale_and_shift, device=device)
+    scale, shift = torch.tensor(preprocessing.scale_and_shift, device=device)
 
     @torch.no_grad()
     def run(pixels):
@@ -42,7 +42,7 @@ def eager(networks, way, device, dtype):
 
 
 @contextlib.contextmanager
-def default_onnx_runtime(bundle, way, device):
+def default_onnx_runtime(bundle, preprocessing, device):
     ENGINES["onnxruntime", device].precisions()
     provider = f"{device.upper()}ExecutionProvider"
     paths = [bundle.files[member.sha256] for member in bundle.manifest.members]
@@ -51,7 +51,7 @@ def default_onnx_runtime(bundle, way, device):
         raise EngineError("CUDA did not start")
 
     def run(pixels):
-        images = {"image": way.normalise(pixels)}
+        images = {"image": preprocessing.normalise(pixels)}
         return softmax(np.stack([session.run(None, images)[0] for session in sessions]))
 
     yield run
