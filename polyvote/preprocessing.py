@@ -15,6 +15,7 @@ from polyvote.record import Record
 
 Side = Annotated[int, Field(ge=1, le=MAX_INPUT_SIDE)]
 Resampling = Literal["nearest", "bilinear", "bicubic", "lanczos"]
+Box = tuple[float, float, float, float]
 
 # A JPEG is decoded at 1/2, 1/4 or 1/8 scale only while this many times the input size remains,
 # so that the member's own resampling still decides how the result looks.
@@ -30,8 +31,11 @@ class Preprocessing(Record):
     mean: tuple[float, float, float] = (0.485, 0.456, 0.406)
     std: tuple[PositiveFloat, PositiveFloat, PositiveFloat] = (0.229, 0.224, 0.225)
     reading: Reading = Reading()
-    crop_share: Annotated[float, Field(ge=0.1, le=1)] | None = None
-    """Of the largest central box of the input's shape. None takes the whole image, stretched."""
+    crop_share: Annotated[float, Field(ge=0.1, le=2)] | None = None
+    """Of the largest central box of the input's shape. None takes the whole image, stretched.
+
+    Above 1, what lies outside the image is black.
+    """
 
     def decode(
         self,
@@ -65,16 +69,21 @@ class Preprocessing(Record):
 
     def _resize(self, picture: Image.Image) -> Pixels:
         method = Image.Resampling[self.resampling.upper()]
-        box = self._crop(*picture.size, self.crop_share) if self.crop_share else None
-        return to_pixels(picture.resize((self.width, self.height), method, box))
+        if not self.crop_share:
+            return to_pixels(picture.resize((self.width, self.height), method))
+        (across, down), box = self._crop(*picture.size, self.crop_share)
+        left, top = (self.width - across) // 2, (self.height - down) // 2
+        padded = -left, -top, self.width - left, self.height - top
+        return to_pixels(picture.resize((across, down), method, box).crop(padded))
 
-    def _crop(self, width: int, height: int, share: float) -> tuple[float, float, float, float]:
-        """The box that torchvision keeps by resizing and then cropping, with the same rounding."""
-        across, down = int(self.width / share), int(self.height / share)
+    def _crop(self, width: int, height: int, share: float) -> tuple[tuple[int, int], Box]:
+        """The size and the box that torchvision keeps by resizing and cropping, rounded alike."""
+        across, down = max(1, int(self.width / share)), max(1, int(self.height / share))
         across, down = max(across, down * width // height), max(down, across * height // width)
-        left, top = round((across - self.width) / 2), round((down - self.height) / 2)
-        right, bottom = left + self.width, top + self.height
-        return (
+        size = min(across, self.width), min(down, self.height)
+        left, top = round((across - size[0]) / 2), round((down - size[1]) / 2)
+        right, bottom = left + size[0], top + size[1]
+        return size, (
             left * width / across,
             top * height / down,
             right * width / across,

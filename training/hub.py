@@ -30,7 +30,8 @@ def export_from_hub(repository: str, folder: Path) -> Path:
     about: Any = timm.get_pretrained_cfg(model)
     _, height, width = about.input_size
     subset = infer_imagenet_subset(about.to_dict())
-    if not subset or height != width or (about.crop_mode != "center" and about.crop_pct < 1):
+    stretched = about.crop_mode == "squash" and about.crop_pct == 1
+    if not subset or height != width or not (about.crop_mode == "center" or stretched):
         raise InvalidInputError(f"{repository} is no ImageNet classifier of square, central crops")
     way = Preprocessing(
         height=height,
@@ -38,7 +39,7 @@ def export_from_hub(repository: str, folder: Path) -> Path:
         resampling=about.interpolation,
         mean=about.mean,
         std=about.std,
-        crop_share=about.crop_pct if about.crop_mode == "center" else None,
+        crop_share=None if stretched else about.crop_pct,
     )
     described = Embedded(labels=_labels(ImageNetInfo(subset)), preprocessing=way)
     network, _ = blueprint.build(Settings(architecture=model, size=height), about.num_classes, 0)

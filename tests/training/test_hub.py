@@ -8,13 +8,16 @@ import torch
 from PIL import Image
 from safetensors.torch import save_file
 
+from polyvote.preprocessing import Preprocessing
 from polyvote.probes import synthetic_probes
 from tests.support.server import REFERENCE
 
 MODEL = "test_resnet.r160_in1k"
 
 
-def test_a_hub_model_answers_as_it_does_in_timm(cli, tmp_path, monkeypatch):
+@pytest.mark.parametrize("crop_pct", [0.95, 1.15])
+def test_a_hub_model_answers_as_it_does_in_timm(cli, tmp_path, monkeypatch, crop_pct):
+    monkeypatch.setattr(timm.models._registry._model_pretrained_cfgs[MODEL], "crop_pct", crop_pct)
     torch.manual_seed(0)
     network = timm.create_model(MODEL, zero_init_last=False).eval()
     network.fc.weight.data *= 10
@@ -31,6 +34,16 @@ def test_a_hub_model_answers_as_it_does_in_timm(cli, tmp_path, monkeypatch):
     found = np.log(list(answer["probabilities"].values()))
     assert found == pytest.approx(logits.log_softmax(1)[0].detach().numpy(), abs=2e-3)
     assert answer["label"] == labels[logits.argmax()]
+
+
+@pytest.mark.parametrize("crop_pct", [0.875, 1, 1.15])
+@pytest.mark.parametrize("shape", [(300, 500), (500, 300), (301, 301), (310, 330)])
+def test_cropping_and_padding_are_timms(crop_pct, shape):
+    pixels = synthetic_probes(1, 500)[0, : shape[0], : shape[1]]
+    way = {"crop_pct": crop_pct, "interpolation": "bicubic", "normalize": False}
+    wanted = timm.data.create_transform(64, **way)(Image.fromarray(pixels)).permute(1, 2, 0)
+    found = Preprocessing(height=64, width=64, crop_share=crop_pct).resize(pixels)
+    assert abs(found.astype(int) - wanted.numpy()).max() <= 1
 
 
 @pytest.mark.parametrize("name", ["hf:timm/resnet50", "hf:someone/model.x", "hf:timm/none.x"])
