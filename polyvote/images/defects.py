@@ -71,9 +71,9 @@ def is_empty_field(plane: NDArray[Any], high: float) -> bool:
     return bool(np.square(np.diff(rows)).mean() >= 1.5 * (rows - high).var())
 
 
-def has_halo(plane: NDArray[Any], level: float) -> bool:
-    """Whether the first pixel of [height, width] at `level` lights up its neighbours."""
-    return not _are_isolated(plane, np.flatnonzero(plane == level)[:1], noise=0).all()
+def has_halo(plane: NDArray[Any], level: float, noise: float) -> bool:
+    """Whether the first pixel at `level` lights up its neighbours beyond `noise`."""
+    return not _are_isolated(plane, np.flatnonzero(plane == level)[:1], noise).all()
 
 
 def _are_spots(plane: NDArray[Any], levels: NDArray[np.float64], rest: float) -> bool:

@@ -54,7 +54,7 @@ def find_intensities(values: NDArray[Any], kind: SampleKind) -> Intensities:
     plane = over_channels(np.maximum, values)
     has_bright_patch = brightest - highlight > highlight - floor
     points = None if has_bright_patch else _level_of_points(plane, brightest)
-    halo = has_halo(plane, extremes[1])
+    halo = has_halo(plane, extremes[1], noise=(highlight - floor) / 2)
     return Intensities(darkest, brightest, kind, extremes, floor, highlight, halo, points)
 
 

@@ -1,12 +1,9 @@
 """TIFF, with the stacks and channels of ImageJ and OME."""
 
 import math
-from typing import Any
 
-import imagecodecs
 import numpy as np
 import tifffile
-from numpy.typing import NDArray
 
 from polyvote.errors import ImageError
 from polyvote.images.quiet import raise_logged_errors
@@ -14,16 +11,11 @@ from polyvote.images.raster import Raster
 from polyvote.images.reading import Reading
 from polyvote.images.source import Header, Source
 from polyvote.images.tiff_colour import Colouring
-from polyvote.images.tiff_pages import check_embedded_images, find_series, has_padded_last_strip
+from polyvote.images.tiff_pages import check_embedded_images, find_series
+from polyvote.images.tiff_strips import decode_series
 
 # tifffile's letters: channels and samples of a pixel, then pages that nothing describes.
 _CHANNEL_AXES, _UNNAMED_AXES = "CS", "IQ"
-_CCITT = (
-    tifffile.COMPRESSION.CCITTRLE,
-    tifffile.COMPRESSION.CCITTFAX3,
-    tifffile.COMPRESSION.CCITTFAX4,
-    tifffile.COMPRESSION.CCIRLEW,
-)
 
 
 class Tiff(Source):
@@ -32,7 +24,7 @@ class Tiff(Source):
         self.series = find_series(data)
         first = self.series[0]
         page = first.keyframe
-        if page.compression not in _CCITT and page.compression not in tifffile.TIFF.DECOMPRESSORS:
+        if page.compression not in tifffile.TIFF.DECOMPRESSORS:
             raise NotImplementedError(f"its compression is {page.compression!r}")
         if page.dtype is None or page.dtype.kind not in "buif":
             raise NotImplementedError("its samples are not integers or real numbers")
@@ -57,20 +49,11 @@ class Tiff(Source):
             return self.colouring.from_libtiff(self.data, pages)
         for series in self.series:
             check_embedded_images(series, self.data)
-        parts = [self._decode_series(series) for series in self.series]
+        parts = [decode_series(series, self.data) for series in self.series]
         raise_logged_errors()
         samples = (np.stack(parts) if len(parts) > 1 else parts[0]).reshape(self.shape)
         shape = (header.slices, header.height, header.width, -1)
         return self.colouring.from_samples(samples.transpose(self.order).reshape(shape))
-
-    def _decode_series(self, series: tifffile.TiffPageSeries) -> NDArray[Any]:
-        # tifffile loses its place in some valid CCITT data, and refuses a padded last strip.
-        if series.keyframe.compression in _CCITT or has_padded_last_strip(series, self.data):
-            pages = [
-                imagecodecs.tiff_decode(self.data, page.index) for page in series.pages if page
-            ]
-            return np.stack(pages).reshape(series.shape)
-        return series.asarray(maxworkers=1)
 
 
 def _arrange(axes: str, shape: tuple[int, ...], reading: Reading) -> tuple[list[int], int, int]:

@@ -5,7 +5,6 @@ import math
 import re
 from contextlib import suppress
 
-import numpy as np
 from tifffile import COMPRESSION, TIFF, TiffFile, TiffPageSeries
 
 from polyvote.errors import ImageError
@@ -15,9 +14,6 @@ from polyvote.images.quiet import raise_logged_errors
 MAX_PAGES = 10_000
 # Writers pad even a tiny image to a whole tile of their usual size.
 _USUAL_TILE_PIXELS = 4096 * 4096
-_USUAL_STRIP_ROWS = 512
-# Their decoders refuse data that is longer than expected, where the others stop early.
-_EXACT_SIZE_CODECS = (COMPRESSION.ADOBE_DEFLATE, COMPRESSION.DEFLATE, COMPRESSION.PACKBITS)
 
 
 def find_series(data: bytes) -> list[TiffPageSeries]:
@@ -67,21 +63,6 @@ def check_embedded_images(series: TiffPageSeries, data: bytes) -> None:
         for offset, count in zip(page.dataoffsets, page.databytecounts, strict=True):
             if count:
                 decode(data[offset : offset + count], out=buffer, **options)
-
-
-def has_padded_last_strip(series: TiffPageSeries, data: bytes) -> bool:
-    """Whether compressed data goes on below the last row, as if the last strip were a whole one."""
-    first = series.keyframe
-    if first.is_tiled or first.compression not in _EXACT_SIZE_CODECS:
-        return False
-    rows = first.tags.valueof("RowsPerStrip", first.imagelength)
-    if not (used := first.imagelength % rows) or rows > max(first.imagelength, _USUAL_STRIP_ROWS):
-        return False
-    samples = first.imagewidth * first.shaped[-1]
-    row_bytes = math.ceil(samples * np.max(first.bitspersample) / 8)
-    start, decode = first.dataoffsets[-1], TIFF.DECOMPRESSORS[first.compression]
-    strip = decode(data[start : start + first.databytecounts[-1]], out=rows * row_bytes)
-    return bool(len(strip) > used * row_bytes)
 
 
 def _open(data: bytes, ome_metadata: str | None = None) -> TiffFile:

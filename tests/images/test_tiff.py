@@ -1,6 +1,9 @@
+import io
+
 import imagecodecs
 import numpy as np
 import pytest
+import tifffile
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
@@ -192,12 +195,34 @@ def test_fax_pages(compression, tags):
     assert_shows(both, (first | second) * 255, Reading(stack="max"), within=0)
 
 
+def test_tiled_and_turned_fax_page():
+    page = fax_page(0)[:32, :64]
+
+    def encoded(tile):
+        data = saved(tile, "TIFF", compression="group4")
+        stored = tifffile.TiffFile(io.BytesIO(data)).pages.first
+        return data[stored.dataoffsets[0] :][: stored.databytecounts[0]]
+
+    tiles = map(encoded, np.hsplit(page, 2))
+    turned = [(274, "H", 1, 3)]
+    options = {"shape": (30, 60), "dtype": "u1", "tile": (32, 32), "compression": "lzw"}
+    data = retagged(tiff(tiles, extratags=turned, **options), Compression=4, BitsPerSample=1)
+    assert_shows(data, page[:30, :60][::-1, ::-1] * 255, within=0)
+
+
 @pytest.mark.parametrize("pixels", [GREY, RGB], ids=["grey", "rgb"])
 @pytest.mark.parametrize("encode", [ENCODINGS["u1"], deepen], ids=["8", "16"])
 @pytest.mark.parametrize("compression", ["deflate", "lzw", "packbits"])
 def test_last_strip_may_be_a_whole_one(pixels, encode, compression):
     data = tiff(encode(pixels), compression=compression, rowsperstrip=16, metadata=None)
     assert_shows(retagged(data, ImageLength=HEIGHT - 5), pixels[:-5], within=0)
+
+
+def test_each_plane_may_end_in_a_whole_strip():
+    options = {"planarconfig": "separate", "compression": "deflate", "predictor": True}
+    planes = np.moveaxis(deepen(RGB), -1, 0)
+    data = tiff(planes, photometric="rgb", rowsperstrip=16, byteorder=">", **options)
+    assert_shows(retagged(data, ImageLength=HEIGHT - 5), RGB[:-5], within=0)
 
 
 def test_child_images_are_passed_over():
