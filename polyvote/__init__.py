@@ -9,6 +9,13 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 os.environ.setdefault("OPENVINO_TELEMETRY_OPTOUT", "1")
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 
+# OpenMP's threads spin while they wait for each other, for milliseconds by default. Beside another
+# busy program they take the core from the very thread that they wait for. These are read once, as
+# PyTorch is imported: the first by GNU's runtime, and the second by Intel's and LLVM's.
+if "OMP_WAIT_POLICY" not in os.environ:
+    os.environ.setdefault("GOMP_SPINCOUNT", "10000")
+    os.environ.setdefault("KMP_BLOCKTIME", "0")
+
 if TYPE_CHECKING:
     from polyvote.client import Client
     from polyvote.ensemble import Ensemble
