@@ -80,7 +80,7 @@ class Shaped(Learnable):
             # Shapes that training never reached still have a weight of exactly zero.
             weights = {piece: weight for piece, weight in weights.items() if weight.any()}
         else:
-            weights = _merge(terms, x.detach().amin().item(), x.detach().amax().item())
+            weights = _merge(terms, *_known_range(x))
             # A line and a ReLU, since PReLU's own backward pass is not vectorised.
             base, slope = torch.mul, weights.pop(NEGATIVE)
             weights[POSITIVE] = weights[POSITIVE] + 1 - slope
@@ -95,6 +95,13 @@ def parameter_factors(network: nn.Module) -> dict[nn.Parameter, Factors]:
         if isinstance(layer, Learnable)
         for name, factors in layer.factors.items()
     }
+
+
+def _known_range(x: Tensor) -> tuple[float, float]:
+    """Reading it back from a GPU would make the host wait at every layer of every step."""
+    if not x.is_cpu:
+        return -math.inf, math.inf
+    return x.detach().amin().item(), x.detach().amax().item()
 
 
 def _merge(terms: Sequence[tuple[Shape, Tensor]], low: float, high: float) -> dict[Piece, Tensor]:
