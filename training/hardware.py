@@ -1,6 +1,6 @@
 """Where training runs, and in what precision."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 import torch
@@ -14,6 +14,8 @@ from polyvote.system.machine import keep_freed_memory, usable_cores
 class Hardware:
     device: str
     precision: Literal["fp32", "bf16", "fp16"]
+    fallback: str | None = field(default=None, repr=False, compare=False)
+    """Why `auto` did not take a GPU."""
 
     def autocast(self) -> torch.autocast:
         half = torch.float16 if self.precision == "fp16" else torch.bfloat16
@@ -27,16 +29,31 @@ class Hardware:
 
 
 def set_up_hardware(device: Device) -> Hardware:
-    """Take the GPU if there is one, and bf16 only where it is native: emulated, it is slower."""
+    """Take the GPU if it works, and bf16 only where it is native: emulated, it is slower."""
     torch.set_num_threads(usable_cores())
-    if device != "cpu" and torch.cuda.is_available():
+    fault = None if device == "cpu" else _gpu_fault()
+    if device != "cpu" and not fault:
         torch.backends.cudnn.benchmark = True
         native = torch.cuda.is_bf16_supported(including_emulation=False)
         return Hardware("cuda", "bf16" if native else "fp16")
     if device == "cuda":
-        raise EngineError("PyTorch finds no working GPU; `polyvote doctor` says more")
+        raise EngineError(f"cannot train on a GPU: {fault}. `polyvote doctor` says more")
     # Each step frees and allocates the same gigabytes of activations.
     keep_freed_memory()
     capabilities = torch.cpu.get_capabilities()
     native = any(capabilities.get(name) for name in ("avx512_bf16", "amx_bf16"))
-    return Hardware("cpu", "bf16" if native else "fp32")
+    return Hardware("cpu", "bf16" if native else "fp32", fault)
+
+
+def _gpu_fault() -> str | None:
+    """PyTorch calls a card available even if it has no kernels for it, so some have to be run."""
+    if not torch.cuda.is_available():
+        return "PyTorch finds no working GPU"
+    try:
+        images = torch.ones(2, 3, 8, 8, device="cuda")
+        features = torch.nn.functional.conv2d(images, images).flatten(1)
+        (features @ features).sum().item()
+    except (RuntimeError, torch.cuda.DeferredCudaCallError) as error:
+        reason = str(error).strip().partition("\n")[0]
+        return f"PyTorch {torch.__version__} cannot run on this GPU ({reason})"
+    return None

@@ -61,10 +61,11 @@ PERTURBATIONS: dict[str, Perturbation] = {
     "pepa": _add_noise(0.002),
     "pepb": _scale_by_noise,
 }
+_KERNELS_ONLY = {"dcta", "dctb"}
 
 
 def perturb(network: nn.Module, name: str, seed: int) -> None:
-    """Change the convolution and linear weights in place."""
+    """Change the convolution and linear weights in place, except frozen ones."""
     if name not in PERTURBATIONS:
         raise InvalidInputError(
             f"there is no perturbation {name[:40]!r}; choose from {', '.join(PERTURBATIONS)}"
@@ -75,6 +76,12 @@ def perturb(network: nn.Module, name: str, seed: int) -> None:
 def add_kernel_noise(network: nn.Module, sigma: float, seed: int) -> None:
     """The original PEP: add N(0, sigma²) to the convolution kernels, in place."""
     _apply(_add_noise(sigma), network, _CONVOLUTIONS, seed)
+
+
+def can_perturb(network: nn.Module, name: str) -> bool:
+    """Whether any of the weights that it changes are not frozen."""
+    linear = (nn.Linear,) if name in PERTURBATIONS.keys() - _KERNELS_ONLY else ()
+    return bool(_learning_weights(network, (*_CONVOLUTIONS, *linear)))
 
 
 def search_sigma(loss: Callable[[float], float]) -> float:
@@ -99,8 +106,14 @@ def _apply(
 ) -> None:
     """In NumPy, so that a seed gives the same weights on any device and in any memory format."""
     random = np.random.default_rng(seed)
-    for layer in network.modules():
-        if isinstance(layer, layers):
-            weight = layer.get_parameter("weight")
-            values = weight.float().contiguous().numpy(force=True)
-            weight.copy_(torch.from_numpy(change(values, random)))
+    for weight in _learning_weights(network, layers):
+        values = weight.float().contiguous().numpy(force=True)
+        weight.copy_(torch.from_numpy(change(values, random)))
+
+
+def _learning_weights(
+    network: nn.Module, layers: tuple[type[nn.Module], ...]
+) -> list[nn.Parameter]:
+    """A frozen layer could never recover from being perturbed."""
+    found = (each.get_parameter("weight") for each in network.modules() if isinstance(each, layers))
+    return [weight for weight in found if weight.requires_grad]

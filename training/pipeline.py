@@ -15,6 +15,7 @@ from polyvote.names import check_name
 from polyvote.variants import MIN_IMAGES
 from registry import Registry, storage_errors
 from training.assembly import assemble
+from training.cores import limited_cores
 from training.datasets import Listing, Part, list_samples
 from training.datasets.splits import SET_ASIDE
 from training.hardware import Hardware
@@ -23,6 +24,7 @@ from training.plans import Planned, plan_networks
 from training.progress import Progress
 from training.quantising import MOST_IMAGES, attach_int8
 from training.recipes import Recipe
+from training.repeating import repeating_flags, settings_as_trained
 from training.scheduling.budget import Budget
 from training.scheduling.costs import Costs
 from training.scheduling.crew import Where, hire
@@ -51,6 +53,11 @@ class Job:
 
 
 def train(job: Job, registry: Registry, progress: Progress) -> Manifest:
+    with limited_cores(job.where.cores):
+        return _train(job, registry, progress)
+
+
+def _train(job: Job, registry: Registry, progress: Progress) -> Manifest:
     # Whatever can be found wanting is looked at before the hours of training, not after.
     check_name(job.name)
     REFERENCE.precisions()
@@ -58,6 +65,7 @@ def train(job: Job, registry: Registry, progress: Progress) -> Manifest:
     registry.check_store()
     wished = plan_networks(job.recipe, job.seed)
     blueprints = Blueprints(wished)
+    blueprints.check_freezing(wished)
     folder = registry.home / "runs" / _run_name(job)
     with (
         hire(job.where, wished, registry.home, progress) as crew,
@@ -66,8 +74,7 @@ def train(job: Job, registry: Registry, progress: Progress) -> Manifest:
     ):
         costs = Costs(blueprints, crew, space, *_guess_counts(listing))
         recipe, budget, int8 = _plan(job, costs, crew.hardware, space, progress)
-        networks = plan_networks(recipe, job.seed)
-        sizes = {planned.settings.size for planned in networks}
+        sizes = {planned.settings.size for planned in plan_networks(recipe, job.seed)}
         intake = Intake(job.reading, job.skip_bad, registry.home)
         known = cast(dict[str, Part], registry.placements(job.name))
         with open_material(listing, sizes, intake, progress, known=known) as material:
@@ -75,22 +82,53 @@ def train(job: Job, registry: Registry, progress: Progress) -> Manifest:
             costs.learned, costs.held_out = material.counts
             trainer = Trainer(material, blueprints, crew.hardware, space)
             making = Making(trainer, crew, costs, progress, "Training", export=True, budget=budget)
-            bundle = _bundle(job, recipe, networks, making.make(networks), trainer)
+            recipe, made = _make_networks(job, recipe, making)
+            bundle = _bundle(job, recipe, made, trainer)
             tuning, check = (
                 material.dataset.pixels(material.parts[part][:MOST_IMAGES]) for part in SET_ASIDE
             )
         placements = dict(zip(material.dataset.file_hashes, material.dataset.parts, strict=True))
         manifest = registry.add_version(bundle, placements=placements)
     try:
-        if int8:
+        if int8 and not manifest.guesses:
             deadline = job.started + (job.time_limit_s or math.inf) * (1 - _INT8_SHARE / 2)
             if variant := attach_int8(registry, [manifest], tuning, check, progress, deadline):
                 progress.note(f"Variant {variant}.")
-    finally:
-        # Only now, or a running server would load the version without it.
-        if job.promote:
-            registry.promote(manifest)
+    except BaseException:
+        progress.note(_without_int8(manifest, registry))
+        raise
+    # Only now, or a running server would load the version without it.
+    if job.promote:
+        registry.promote(manifest)
     return manifest
+
+
+def _without_int8(manifest: Manifest, registry: Registry) -> str:
+    name = manifest.reference
+    if registry.describe(manifest.name).aliases.get("live") == manifest.version:
+        status = "It is live, as the first version of its name"
+    else:
+        status = f"It was not promoted; to serve it, run `polyvote ensembles promote {name}`"
+    return f"{name} is registered without int8, which `polyvote optimize` builds. {status}."
+
+
+def _make_networks(
+    job: Job, recipe: Recipe, making: Making
+) -> tuple[Recipe, dict[Planned, Finished]]:
+    """The networks of the plan that time allowed, and more if the plan has left time over."""
+    key, budget, note = making.trainer.key, making.budget, making.progress.note
+    networks = plan_networks(recipe, job.seed)
+    finished = making.make(networks)
+    if budget and all(key(each) in finished for each in networks):
+        recipe = budget.extended(job.recipe, recipe, making.costs)
+        if more := plan_networks(recipe, job.seed)[len(networks) :]:
+            finished |= dataclasses.replace(making, stage="Training more").make(more)
+            networks += more
+    made = {each: finished[key(each)] for each in networks if key(each) in finished}
+    if budget:
+        flags = repeating_flags(recipe, {each: own.facts for each, own in made.items()})
+        note(f"To repeat this plan, train with `{flags}` and no time limit.")
+    return recipe, made
 
 
 def _plan(
@@ -115,17 +153,10 @@ def _plan(
     return recipe, budget, int8
 
 
-def _bundle(
-    job: Job,
-    recipe: Recipe,
-    networks: list[Planned],
-    made: dict[str, Finished],
-    trainer: Trainer,
-) -> Bundle:
-    keys = {each: key for each in networks if (key := trainer.key(each)) in made}
-    recipe = recipe.model_copy(update={"members": sum(not each.parent for each in keys)})
-    members = {key: made[key] for each, key in keys.items() if each.votes}
-    record = _record(job, recipe, trainer.material, trainer.hardware)
+def _bundle(job: Job, recipe: Recipe, made: dict[Planned, Finished], trainer: Trainer) -> Bundle:
+    members = {trainer.key(each): own for each, own in made.items() if each.votes}
+    settings = settings_as_trained(recipe, {each: own.facts for each, own in made.items()})
+    record = _record(job, settings, trainer.material, trainer.hardware)
     return assemble(job.name, members, recipe.fusion, record, trainer.material, trainer.space)
 
 
@@ -151,10 +182,11 @@ def _guess_counts(listing: Listing) -> tuple[int, int]:
     return max(1, learned), len(splits) - learned
 
 
-def _record(job: Job, recipe: Recipe, material: Material, hardware: Hardware) -> TrainingRecord:
-    settings = recipe.model_dump(mode="json", exclude={"name"})
+def _record(
+    job: Job, settings: dict[str, Any], material: Material, hardware: Hardware
+) -> TrainingRecord:
     return TrainingRecord(
-        recipe=recipe.name,
+        recipe=job.recipe.name,
         seed=job.seed,
         settings=_without_folders(settings) | {"time_limit_s": job.time_limit_s},
         data_fingerprint=material.dataset.fingerprint,

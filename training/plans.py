@@ -31,6 +31,17 @@ class Planned:
         return self.settings.epochs
 
     @property
+    def steps(self) -> int | None:
+        """In place of its epochs."""
+        return None if self.parent else self.settings.steps
+
+    def images_shown(self, learned: int) -> int:
+        """In all its training, if the training split has `learned` images."""
+        if self.steps:
+            return self.steps * min(self.settings.batch_size, learned)
+        return self.passes * learned
+
+    @property
     def passes(self) -> int:
         """How many images it is shown for each one in the training split."""
         return self.epochs * growth(self.settings.augmentation, self.settings.flips)

@@ -42,21 +42,25 @@ Size = Annotated[int, Field(ge=8, le=MAX_INPUT_SIDE)]
 
 
 class Settings(Record):
-    """How one network is trained. The defaults are those of Nanni et al. 2023."""
+    """How one network is trained. The defaults are Nanni et al. 2023's, but for `reshuffle`."""
 
     architecture: str = "resnet50"
     weights: str = "imagenet"
     size: Size = 224
     epochs: PositiveInt = 20
+    steps: PositiveInt | None = None
+    """In place of `epochs`."""
     patience: PositiveInt | None = None
     batch_size: Annotated[int, Field(ge=2)] = 30
-    reshuffle: bool = False
+    reshuffle: bool = True
     optimiser: Literal["sgd", "adam"] = "sgd"
     schedule: Literal["constant", "one_cycle"] = "constant"
     learning_rate: PositiveFloat = 0.001
     head_rate_factor: PositiveFloat = 20
     centre_head: bool = False
     frozen_stride: NonNegativeInt = 0
+    freezing_optional: bool = False
+    """Whether a network with nothing to freeze trains whole. Otherwise it is refused."""
     momentum: Annotated[float, Field(ge=0, lt=1)] = 0.9
     weight_decay: NonNegativeFloat = 1e-4
     augmentation: Annotated[str, _one_of(AUGMENTATIONS)] = "none"
@@ -93,8 +97,14 @@ class Recipe(Settings):
 
 
 def find_recipe(name: str, **changes: object) -> Recipe:
-    """A built-in recipe or a TOML file, with some settings changed. None is no change."""
+    """A built-in recipe or a TOML file, with some settings changed. None is no change.
+
+    Several `steps` are taken by the members in turn.
+    """
     given = {setting: value for setting, value in changes.items() if value is not None}
+    if isinstance(steps := given.get("steps"), list | tuple):
+        given["vary"] = {"steps": list(steps)}
+        del given["steps"]
     with validating(f"cannot train the recipe {name} with these settings"):
         return Recipe.model_validate(_changed(_read(name), given))
 
@@ -116,10 +126,15 @@ def _read(name: str, *, as_base: bool = False) -> dict[str, Any]:
 
 def _changed(recipe: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
     """A setting that is given one value no longer varies, and given counts are not cut to fit."""
-    vary = {key: values for key, values in recipe.get("vary", {}).items() if key not in changes}
-    dropped = {"smallest_size"} if "size" in changes else set()
-    dropped |= {"usual_time_s"} if changes.keys() & {"members", "epochs"} else set()
     if not isinstance(more := changes.get("vary", {}), dict):
         raise InvalidInputError("in a recipe, vary is a table of lists")
+    named = changes.keys() | more.keys()
+    dropped = {"smallest_size"} if "size" in changes else set()
+    if changes.keys() & {"members", "epochs"} or "steps" in named:
+        dropped.add("usual_time_s")
+    dropped |= {"steps"} if "epochs" in named else set()
+    dropped |= {"freezing_optional"} if "frozen_stride" in named else set()
+    replaced = changes.keys() | dropped
+    vary = {key: values for key, values in recipe.get("vary", {}).items() if key not in replaced}
     kept = {key: value for key, value in recipe.items() if key not in dropped}
     return kept | changes | {"vary": vary | more}

@@ -13,6 +13,7 @@ from safetensors.torch import load_file
 from torch import nn
 
 from polyvote.arrays import Indices
+from polyvote.errors import TrainingError
 from polyvote.graphs.check import Embedded
 from polyvote.hashes import hash_bytes, hash_file
 from polyvote.manifest import Member
@@ -25,14 +26,15 @@ from training.loop.centring import centred_head
 from training.loop.epochs import DivergedError, Fitted, Length, fit, predict
 from training.loop.resident import training_feed
 from training.material import Material
-from training.networks import Blueprint
-from training.perturbations import add_kernel_noise, perturb, search_sigma
+from training.networks import Blueprint, last_frozen_layer
+from training.perturbations import add_kernel_noise, can_perturb, perturb, search_sigma
 from training.plans import Planned
 from training.recipes import ORIGINAL_PEP, Settings
 from training.workspace import Facts, Finished, Workspace
 
 _SIGMA_SEARCH_COPIES = 5
 _RATES_TO_TRY = 1, 0.3, 0.1
+_DECIDE_FREEZING = {"architecture", "weights", "activations", "frozen_stride", "perturbation"}
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,20 @@ class Blueprints:
 
     def __getitem__(self, settings: Settings) -> Blueprint:
         return self._find(settings.architecture, settings.weights)
+
+    def check_freezing(self, networks: Iterable[Planned]) -> None:
+        """Refuse now what would fail, or give equal copies, once other members have trained."""
+        kinds = {n.settings.model_dump_json(include=_DECIDE_FREEZING): n.settings for n in networks}
+        for settings in kinds.values():
+            copied = settings.perturbation != "none"
+            if settings.frozen_stride and (copied or not settings.freezing_optional):
+                network, _ = self[settings].build(settings, classes=2, seed=0)
+                if copied and not can_perturb(network, settings.perturbation):
+                    raise TrainingError(
+                        f"{settings.perturbation} changes convolutions only, and all of "
+                        f"{settings.architecture}'s are frozen; choose another perturbation, "
+                        "or a recipe with a smaller frozen_stride"
+                    )
 
 
 class Trainer:
@@ -87,15 +103,23 @@ class Trainer:
         started, planned = time.monotonic(), order.planned
         settings, material = planned.settings, self.material
         network, details, fitted = self._learn(planned, order.length, on_step)
-        details |= {"epochs": round(fitted.epochs, 2), "augmentation": settings.augmentation}
+        details |= {"epochs": round(fitted.epochs, 2), "steps": fitted.steps}
+        details["augmentation"] = settings.augmentation
         held_out = predict(network, self._feed(settings, material.held_out), settings)
         if order.heirs:
             self.space.save_weights(self.key(planned), network.state_dict())
         if ORIGINAL_PEP in order.heirs:  # now, or copies on different workers would each search
             self._sigma(planned, network.cpu())
         member = self._export(planned, network, details) if order.export else None
-        spent = time.monotonic() - started
-        facts = Facts(seconds=spent, loop_seconds=fitted.seconds, details=details, member=member)
+        facts = Facts(
+            seconds=time.monotonic() - started,
+            loop_seconds=fitted.seconds,
+            details=details,
+            member=member,
+            loop_images=fitted.images,
+            timed=fitted.timed,
+            fallback=self.hardware.fallback,
+        )
         self.space.save(self.key(planned), finished := Finished(facts, held_out))
         return finished
 
@@ -135,6 +159,8 @@ class Trainer:
         network, activations = self.blueprints[settings].build(settings, classes, seed)
         details: dict[str, Any] = {"activations": activations} if activations else {}
         details["weights_sha256"] = self.blueprints[settings].weights_hash
+        details["frozen_through"] = frozen = last_frozen_layer(network)
+        details["frozen_stride"] = settings.frozen_stride if frozen else 0
         if parent:
             network.load_state_dict(load_file(self.space.weights_path(self.key(parent))))
             details |= {"parent": parent.name, "perturbation": settings.perturbation}

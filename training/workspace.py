@@ -29,6 +29,11 @@ class Facts(Record):
     details: dict[str, JsonValue]
     member: Member | None
     """None if it was not exported."""
+    loop_images: int
+    timed: bool
+    """Whether the clock decided how long it trained."""
+    fallback: str | None
+    """Why it was not trained on a GPU."""
 
 
 @dataclass(frozen=True)

@@ -36,9 +36,10 @@ def demo(settings: ServerSettings, options: EngineOptions, home: Home) -> None:
     registry = home.registry()
     data = registry.home / _NAME
     example = write_digits(data)
-    if _NAME not in registry.names():
+    if _NAME not in registry.names() or "live" not in registry.describe(_NAME).aliases:
         recipe = find_recipe("default", **_CHANGES)
-        job = pipeline.Job(data, _NAME, recipe, where=Where(options.device), int8=False)
+        where = Where(options.device, cores=options.cores)
+        job = pipeline.Job(data, _NAME, recipe, where=where, int8=False)
         with ProgressDisplay() as progress:
             report_new_version(registry, pipeline.train(job, registry, progress), as_json=False)
 

@@ -21,6 +21,9 @@ AUGMENTATIONS = "none, flips, turns, affine, or app1 to app6."
 class RecipeChanges:
     members: int | None = setting(None, "Networks to train. Perturbed copies come on top.")
     epochs: int | None = setting(None, "Passes over the data, for each.")
+    steps: str | None = setting(
+        None, "In place of epochs: one count for all, or one for each, as in 120,118."
+    )
     size: int | None = setting(None, "The side, in pixels, that images are resized to.")
     architecture: str | None = setting(None, "resnet50, vgg16, fg-unet, or a timm model's name.")
     weights: str | None = setting(
@@ -36,7 +39,10 @@ class RecipeChanges:
     fusion: str | None = setting(None, "The ensemble's own fusion rule.")
 
     def given(self) -> dict[str, Any]:
-        values = asdict(self) | {"activations": parse_list(self.activations, str, "activations")}
+        values = asdict(self) | {
+            "activations": parse_list(self.activations, str, "activations"),
+            "steps": parse_list(self.steps, int, "the steps"),
+        }
         return {name: value for name, value in values.items() if value is not None}
 
 
@@ -67,7 +73,10 @@ class DataFlags:
 @dataclass(frozen=True)
 class RunFlags:
     seed: int = setting(0, "Members' seeds derive from it.", min=0)
-    device: Device = setting("auto", "`auto` takes the GPU if there is one.")
+    device: Device = setting("auto", "`auto` takes the GPU if it works.")
+    cores: int | None = setting(
+        None, "Cores of this machine to use.", min=1, show_default="OMP_NUM_THREADS, or all"
+    )
     ray: str | None = setting(None, RAY, metavar="ADDRESS")
     ray_cores: int | None = setting(
         None, "For each network on Ray.", min=1, show_default="an equal share of the cluster"
@@ -76,7 +85,7 @@ class RunFlags:
     def where(self) -> "Where":
         from training.scheduling.crew import Where
 
-        return Where(self.device, self.ray, self.ray_cores)
+        return Where(self.device, self.ray, self.ray_cores, self.cores)
 
 
 def require_training() -> None:

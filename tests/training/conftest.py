@@ -24,7 +24,7 @@ def data(tmp_path):
 
 @pytest.fixture
 def train(cli):
-    def run(data, *flags, name="tints", members=1, epochs=1):
+    def run(data, *flags, name="tints", members=1, epochs=3):
         counts = "--members", members, "--epochs", epochs
         return cli("train", data, "--name", name, *TINY, *counts, *flags, "--json")
 

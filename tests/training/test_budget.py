@@ -1,11 +1,18 @@
 import math
 import time
+from types import SimpleNamespace
 
 import pytest
 
+from app.cli import train as train_command
 from tests.training.conftest import TINY
+from training import pipeline, trainer
+from training.loop import epochs
+from training.loop.stepping import Stepper
 from training.plans import plan_networks
 from training.recipes import find_recipe
+from training.scheduling import budget as budgets
+from training.scheduling import crew, making, pacing
 from training.scheduling.budget import Budget
 from training.scheduling.costs import Costs
 from training.scheduling.pacing import Pace
@@ -14,11 +21,11 @@ from training.scheduling.pacing import Pace
 class KnownCosts(Costs):
     """A machine on which an epoch of 1,000 images takes 10 s at 128 px."""
 
-    def __init__(self, width=1):
-        self.learned, self.held_out, self.width = 1000, 0, width
+    def __init__(self, width=1, slowdown=1):
+        self.learned, self.held_out, self.width, self._slowdown = 1000, 0, width, slowdown
 
     def pace(self, settings):
-        return Pace(0.01 * (settings.size / 128) ** 2, 0)
+        return Pace(0.01 * self._slowdown * (settings.size / 128) ** 2, 0)
 
 
 def budget(seconds, fill=True, spent=0, **given):
@@ -60,7 +67,7 @@ def length(budget, networks, optional=False):
 
 def test_the_time_left_is_shared_between_the_members_left():
     first = length(budget(300, spent=91), two_members())
-    assert (first.epochs, first.seconds) == (math.inf, pytest.approx(100 - 1.1, abs=0.5))
+    assert (first.epochs, first.loop_seconds(0.01)) == (math.inf, pytest.approx(98.9, abs=0.5))
     assert length(budget(300, fill=False), two_members()).epochs == 8
 
 
@@ -73,15 +80,87 @@ def test_a_network_is_given_up_rather_than_left_untrained_or_late(given):
 
 def test_a_recipes_ceiling_leaves_out_reading_and_starves_no_only_member():
     assert budget(300, fill=False, spent=5000).after(100).left() == pytest.approx(191, abs=0.5)
-    assert length(budget(1, fill=False), two_members()).seconds == pytest.approx(30)
+    assert length(budget(1, fill=False), two_members()).loop_seconds(0.01) == pytest.approx(30)
+
+
+@pytest.mark.parametrize("slowdown", [1, 10, 40, 1000])
+def test_steps_timed_at_a_busy_moment_take_no_time_from_training(slowdown):
+    first = budget(60, spent=10).length(
+        two_members()[:1], KnownCosts(slowdown=slowdown), None, optional=False
+    )
+    assert first.loop_seconds(0.01) == pytest.approx(48.2 - 1.1, abs=0.5)
+
+
+def test_time_that_a_plan_leaves_over_goes_to_more_members():
+    wished = find_recipe("default", size=128, epochs=8)
+    done = wished.model_copy(update={"members": 1})
+    assert budget(420, spent=90, epochs=8).extended(wished, done, KnownCosts()).members == 4
+    assert budget(420, spent=90, members=1).extended(wished, done, KnownCosts()).members == 1
+    assert budget(420, fill=False, spent=90).extended(wished, done, KnownCosts()).members == 1
 
 
 def test_the_mixed_recipe_keeps_its_three_architectures():
     assert budget(30).plan(find_recipe("mixed"), KnownCosts()).members == 3
 
 
-def test_a_time_limit_ends_with_a_registered_ensemble(cli, data):
-    printed = cli("train", data, "--name", "t", *TINY, "--time-limit", 6, "--json")
-    assert "planned to fit the time" in printed.err
-    settings, members = printed.json()["training"]["settings"], printed.json()["members"]
-    assert (settings["time_limit_s"], settings["members"]) == (6, len(members))
+@pytest.fixture
+def clock(monkeypatch):
+    """For training alone: a step takes a second, and nothing else takes any time."""
+    now, step = [time.monotonic()], Stepper.step
+
+    def timed_step(*arguments):
+        now[0] += 1
+        return step(*arguments)
+
+    monkeypatch.setattr(Stepper, "step", timed_step)
+    for module in (train_command, pipeline, trainer, budgets, making, pacing, epochs):
+        monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=lambda: now[0]))
+
+
+@pytest.fixture
+def busy_while_timing(monkeypatch):
+    monkeypatch.setattr(crew, "measure_pace", lambda *_: Pace(100, 1000))
+
+
+@pytest.mark.usefixtures("clock", "busy_while_timing")
+@pytest.mark.parametrize(("flags", "members"), [([], 1), (["--epochs", 3], 2)])
+def test_a_limit_is_used_although_the_machine_seemed_too_slow(cli, data, flags, members):
+    printed = cli("train", data, "--name", "t", *TINY, *flags, "--time-limit", 45, "--json")
+    steps = [member["details"]["steps"] for member in printed.json()["members"]]
+    assert len(steps) == members
+    assert 36 <= sum(steps) <= 45
+
+
+@pytest.mark.usefixtures("clock")
+def test_the_printed_flags_repeat_a_plan_that_the_clock_made(cli, data):
+    def plan(manifest):
+        return [
+            (each["seed"], each["preprocessing"], each["details"]) for each in manifest["members"]
+        ]
+
+    command = "train", data, "--name", "t", *TINY, "--json"
+    printed = cli(*command, "--time-limit", 60)
+    timed, settings = printed.json(), printed.json()["training"]["settings"]
+    steps = [member["details"]["steps"] for member in timed["members"]]
+    assert (settings["time_limit_s"], settings["members"]) == (60, len(steps))
+    assert settings["plan"]["steps"] == steps
+    assert len(steps) > 1
+
+    flags = settings["plan"]["flags"]
+    assert f"`{flags}`" in printed.err
+    first, second = (cli(*command, *flags.split()).json() for _ in range(2))
+    assert plan(first) == plan(timed)
+    assert first["members"] == second["members"]
+
+
+@pytest.mark.usefixtures("clock")
+def test_the_flags_of_a_plan_that_fitted_give_the_very_same_members(cli, data, tmp_path):
+    (tmp_path / "brief.toml").write_text(
+        'extends = "default"\nepochs = 3\nusual_time_s = 52\nsmallest_size = 32\nsize = 64'
+    )
+    unsized = [flag for flag in TINY if flag not in ("--size", 32)]
+    command = "train", data, "--name", "t", *unsized, "--recipe", tmp_path / "brief.toml", "--json"
+    planned = cli(*command).json()
+    flags = planned["training"]["settings"]["plan"]["flags"]
+    assert flags == "--size 32 --members 2 --epochs 3"
+    assert cli(*command, *flags.split()).json()["members"] == planned["members"]

@@ -66,6 +66,17 @@ def test_the_seed_alone_decides_and_the_weights_stay_where_they_are(network, nam
     assert changed(perturbed(network, name, seed=2), moved) >= KERNELS
 
 
+@pytest.mark.parametrize("name", [*PERTURBATIONS, "pep"])
+def test_frozen_layers_are_left_alone(network, name):
+    network[:4].requires_grad_(False)
+    other = copy.deepcopy(network)
+    if name == "pep":
+        add_kernel_noise(other, 0.004, seed=1)
+    else:
+        perturb(other, name, seed=1)
+    assert changed(network, other) - {"5.weight"} == {"4.weight"}
+
+
 def test_dout_zeroes_one_weight_in_fifty_and_rescales_none(network):
     old, new = kernels(network, "dout")
     assert (new == 0).mean() == pytest.approx(0.02, abs=0.002)

@@ -9,6 +9,7 @@ from polyvote.hashes import hash_bytes, hash_file
 from registry import storage_errors
 from training.comparison.folds import make_folds
 from training.comparison.outcomes import About, Trial
+from training.cores import limited_cores
 from training.datasets import Listing, list_samples
 from training.datasets.wording import count
 from training.hardware import Hardware
@@ -40,6 +41,7 @@ def compare(contest: Contest, intake: Intake, progress: Progress) -> list[Trial]
     plans = {recipe.name: plan_networks(recipe, contest.seed) for recipe in contest.recipes}
     networks = [planned for plan in plans.values() for planned in plan]
     blueprints = Blueprints(networks)
+    blueprints.check_freezing(networks)
     sizes = {planned.settings.size for planned in networks}
     folds = {
         (str(data), name): fold
@@ -49,7 +51,10 @@ def compare(contest: Contest, intake: Intake, progress: Progress) -> list[Trial]
 
     progress.note(f"Comparing {count(len(plans), 'recipe')} on {count(len(folds), 'fold')}.")
     cache, trials = intake.scratch / "cache" / "compare", []
-    with hire(contest.where, networks, intake.scratch, progress) as crew:
+    with (
+        limited_cores(contest.where.cores),
+        hire(contest.where, networks, intake.scratch, progress) as crew,
+    ):
         for number, ((data, name), listing) in enumerate(folds.items(), 1):
             stage = f"{data}, fold {name} ({number} of {len(folds)})"
             # A comparison reports on the test fold, so it has no use for a check split.

@@ -16,8 +16,11 @@ from polyvote.errors import TrainingError
 from polyvote.quality.metrics import log_loss
 from training.hardware import Hardware
 from training.loop.batches import Feed, even_batches, plan_epochs
+from training.loop.precision import mixed_precision
 from training.loop.stepping import Stepper
 from training.recipes import Settings
+
+_LEAST_LOOP_SHARE = 0.25  # of a network's time, however slow the scoring after it will be
 
 
 class DivergedError(TrainingError):
@@ -30,6 +33,15 @@ class Length:
 
     epochs: float
     seconds: float = math.inf
+    """For the loop, and for the scoring that follows it."""
+    scoring_images: float = 0
+    """The scoring takes as long as learning from this many images."""
+    steps: int | None = None
+    """In place of `epochs`."""
+
+    def loop_seconds(self, seconds_per_image: float) -> float:
+        scoring = self.scoring_images * seconds_per_image
+        return max(self.seconds - scoring, _LEAST_LOOP_SHARE * self.seconds)
 
 
 @dataclass(frozen=True)
@@ -37,6 +49,10 @@ class Fitted:
     epochs: float
     seconds: float
     """In the loop itself."""
+    steps: int = 0
+    images: int = 0
+    timed: bool = False
+    """Whether it ran against the clock, and ended short of a given number of steps."""
 
 
 def fit(
@@ -51,14 +67,16 @@ def fit(
 ) -> Fitted:
     """Train in place. `on_step` gets the share of the work that is done."""
     stepper, best = Stepper(network, settings, hardware), _BestSoFar(network)
-    started, steps, progress = time.monotonic(), 0, 0.0
+    started, steps, images, progress = time.monotonic(), 0, 0, 0.0
     for epoch, batches in enumerate(plan_epochs(len(feed), settings, seed)):
         network.train()
+        most_steps = length.steps or length.epochs * len(batches)
         for inputs, targets in feed.batches(batches, epoch):
             loss = stepper.step(inputs, targets, progress)
-            steps += 1
-            by_clock = (time.monotonic() - started) / length.seconds
-            progress = min(1, max(steps / len(batches) / length.epochs, by_clock))
+            steps, images, elapsed = steps + 1, images + len(targets), time.monotonic() - started
+            # By this loop's own pace: a few steps timed earlier may have met a busier machine.
+            by_clock = elapsed / length.loop_seconds(elapsed / images)
+            progress = min(1, max(progress, steps / most_steps, by_clock))
             on_step(progress)
             if progress == 1:
                 break
@@ -69,12 +87,13 @@ def fit(
             best.consider(log_loss(predict(network, tuning, settings), tuning.images.targets))
         if progress == 1 or best.epochs_ago == settings.patience:
             break
-    fitted = Fitted(steps / len(batches), time.monotonic() - started)
+    timed = math.isfinite(length.seconds) and steps < most_steps
+    fitted = Fitted(steps / len(batches), time.monotonic() - started, steps, images, timed)
 
     best.restore()
     # The running statistics trail the weights, badly so after a short run.
     sample = np.random.default_rng(seed).permutation(len(feed))[: statistics_images(settings)]
-    with hardware.autocast():
+    with mixed_precision(network, hardware):
         swa_utils.update_bn(feed.batches(even_batches(sample, settings)), network)
     return fitted
 

@@ -7,6 +7,7 @@ from torch import nn
 
 from training.activations import parameter_factors
 from training.hardware import Hardware
+from training.loop.precision import mixed_precision
 from training.networks import head_parameters
 from training.recipes import Settings
 
@@ -35,7 +36,7 @@ class Stepper:
     def step(self, inputs: torch.Tensor, targets: torch.Tensor, progress: float) -> torch.Tensor:
         """Learn from one batch and return its loss. `progress` runs from 0 to 1."""
         self._follow_schedule(progress)
-        with self._hardware.autocast():
+        with mixed_precision(self._network, self._hardware):
             loss = nn.functional.cross_entropy(self._network(inputs), targets)
         torch.autograd.backward(self._scaler.scale(loss))
         self._scaler.step(self._optimiser)

@@ -1,5 +1,6 @@
 """Builds the networks that members start from."""
 
-from training.networks.blueprint import Blueprint, head_parameters
+from training.networks.blueprint import Blueprint
+from training.networks.freezing import head_parameters, last_frozen_layer
 
-__all__ = ["Blueprint", "head_parameters"]
+__all__ = ["Blueprint", "head_parameters", "last_frozen_layer"]

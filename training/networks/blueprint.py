@@ -1,7 +1,6 @@
 """An architecture together with its starting weights."""
 
 from pathlib import Path
-from typing import Any
 
 import huggingface_hub
 import safetensors
@@ -12,6 +11,7 @@ from polyvote.errors import TrainingError
 from polyvote.hashes import hash_file
 from training.activations import ACTIVATIONS, replace_activations
 from training.networks.architectures import find_architecture
+from training.networks.freezing import freeze
 from training.recipes import Settings
 
 
@@ -38,37 +38,30 @@ class Blueprint:
                 f"cannot build {settings.architecture} for {size} px with the weights "
                 f"{settings.weights}: {str(error)[:300]}"
             ) from error
+        if settings.frozen_stride:
+            self._freeze(network, settings)
         if not pool:
-            # Only pretrained layers that are left as they were can be trusted.
-            if self.weights_file:
-                _freeze(network, settings.frozen_stride)
             return network, []
         names = list(ACTIVATIONS) if "all" in pool else pool
         return network, replace_activations(
             network, size, pool=names, seed=seed, max_input=settings.max_input
         )
 
-
-def head_parameters(network: Any) -> list[nn.Parameter]:
-    heads = network.get_classifier()  # distilled transformers have two
-    return [
-        p for head in (heads if isinstance(heads, tuple) else [heads]) for p in head.parameters()
-    ]
-
-
-def _freeze(network: Any, stride: int) -> None:
-    """Fix the early stages: those that shrink the image at most `stride` times."""
-    listed = list(getattr(network, "feature_info", []))
-    late = {each["module"] for each in listed if each["reduction"] > stride}
-    stages = [each["module"] for each in listed if each["module"] not in late]
-    names = [name for name, _ in network.named_modules()]
-    if late and stages and stages[-1] in names:
-        last = [*network.get_submodule(stages[-1]).modules()][-1]
-        for module in network.modules():
-            for parameter in module.parameters(recurse=False):
-                parameter.requires_grad = False
-            if module is last:
-                break
+    def _freeze(self, network: nn.Module, settings: Settings) -> None:
+        """Only pretrained layers that are left as they were can do without learning."""
+        if not self.weights_file:
+            obstacle = "there are no pretrained weights to keep"
+        elif settings.activations:
+            obstacle = "every layer has to adapt to the new activations"
+        elif not freeze(network, settings.frozen_stride):
+            obstacle = f"{settings.architecture} lists no stage of so small a stride"
+        else:
+            return
+        if not settings.freezing_optional:
+            raise TrainingError(
+                f"frozen_stride = {settings.frozen_stride} would freeze nothing, since {obstacle}; "
+                "set it to 0 to train every layer"
+            )
 
 
 def _fetch_weights(source: str) -> Path:

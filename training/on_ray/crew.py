@@ -31,7 +31,11 @@ class RayCrew:
     def __init__(self, where: Where, members: int, progress: Progress) -> None:
         share = divide(where.device, members, cores=where.ray_cores, least_bytes=_TASK_BYTES)
         self._share, self.width = share, share.places
-        self._task = ray.remote(**share.request, max_retries=_RETRIES)
+        # A worker with a GPU decides for itself, since only it can tell whether the card works.
+        device = where.device if share.device == "cuda" else "cpu"
+        self._resources = tasks.Resources(device, share.cores)
+        # By default, Ray ends a worker after each task that had a GPU, and PyTorch loads again.
+        self._task = ray.remote(**share.request, max_retries=_RETRIES, max_calls=0)
         self._weights: dict[Blueprint, Any] = {}
         # On our own machine, so that it outlives any worker. A soft wish is not always followed.
         here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
@@ -39,7 +43,7 @@ class RayCrew:
         self._board = ray.remote(num_cpus=0, **lasting)(Board).remote()
         # One for each worker, so that all load PyTorch side by side.
         hello = self._task(tasks.introduce)
-        greetings = [hello.remote(share) for _ in range(min(members, self.width))]
+        greetings = [hello.remote(self._resources) for _ in range(min(members, self.width))]
         while not (answered := ray.wait(greetings, timeout=_PATIENCE_S)[0]):
             wanted = count(share.cores, "core") + " and a GPU" * (share.device == "cuda")
             progress.note(f"Waiting for a machine with {wanted} free; --ray-cores asks for fewer.")
@@ -53,7 +57,7 @@ class RayCrew:
 
     def pace(self, blueprints: Blueprints, settings: Settings, learned: int) -> Pace:
         task, weights = self._task(tasks.time_steps), self._sent(blueprints[settings])
-        pace: Pace = ray.get(task.remote(self._share, weights, settings, learned))
+        pace: Pace = ray.get(task.remote(self._resources, weights, settings, learned))
         return pace
 
     def make(
@@ -97,7 +101,9 @@ class RayCrew:
                 inherited = inheritances[parent]
             weights = self._sent(trainer.blueprints[planned.settings])
             task = make.options(name=f"train {planned.name}", num_returns=2)
-            own, left = task.remote(self._share, weights, material, order, inherited, self._board)
+            own, left = task.remote(
+                self._resources, weights, material, order, inherited, self._board
+            )
             pending[own], inheritances[trainer.key(planned)] = (planned, left), left
         return pending
 

@@ -9,8 +9,9 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from polyvote.cluster.shares import Share
+from polyvote.options import Device
 from polyvote.system.machine import allot
+from training.cores import openmp_threads
 from training.hardware import Hardware, set_up_hardware
 from training.material import Material
 from training.networks import Blueprint
@@ -24,6 +25,12 @@ Files = dict[str, bytes]
 _POST_EVERY_S = 0.5
 
 
+@dataclasses.dataclass(frozen=True)
+class Resources:
+    device: Device
+    cores: int
+
+
 def pack(paths: Iterable[Path]) -> Files:
     return {path.name: path.read_bytes() for path in paths}
 
@@ -34,18 +41,20 @@ def unpack(files: Files, space: Workspace) -> None:
         space.write(name, files[name])
 
 
-def introduce(share: Share) -> tuple[str, Hardware]:
-    return version("polyvote"), _set_up(share)
+def introduce(resources: Resources) -> tuple[str, Hardware]:
+    return version("polyvote"), _set_up(resources)
 
 
-def time_steps(share: Share, weights: bytes | None, settings: Settings, learned: int) -> Pace:
+def time_steps(
+    resources: Resources, weights: bytes | None, settings: Settings, learned: int
+) -> Pace:
     with _scratch(weights) as (_, source):
         blueprint = Blueprint(settings.architecture, source)
-        return measure_pace(blueprint, settings, _set_up(share), learned)
+        return measure_pace(blueprint, settings, _set_up(resources), learned)
 
 
 def make_network(
-    share: Share,
+    resources: Resources,
     weights: bytes | None,
     material: Material,
     order: Order,
@@ -56,7 +65,7 @@ def make_network(
     with _scratch(weights) as (space, source):
         unpack(inherited, space)
         planned = _starting_from(source, order.planned)
-        trainer = Trainer(material, Blueprints([planned]), _set_up(share), space)
+        trainer = Trainer(material, Blueprints([planned]), _set_up(resources), space)
         key, posted = trainer.key(planned), time.monotonic()
         board.post.remote(key, None)
 
@@ -72,9 +81,9 @@ def make_network(
         return pack(path for path in new if path not in left), pack(left)
 
 
-def _set_up(share: Share) -> Hardware:
-    allot(share.cores)
-    return set_up_hardware(share.device)
+def _set_up(resources: Resources) -> Hardware:
+    allot(min(resources.cores, openmp_threads() or resources.cores))
+    return set_up_hardware(resources.device)
 
 
 @contextlib.contextmanager

@@ -52,15 +52,32 @@ class Budget:
         def fits(members: int) -> bool:
             networks = costs.busiest(_first(recipe, members))
             needed = costs.seconds(networks)
-            if members <= _FEWEST_MEMBERS and "epochs" not in self.fixed:
+            if members <= _FEWEST_MEMBERS and not self._length_is_fixed(networks[0]):
                 for each in (each for each in networks if not each.parent):
                     needed -= max(0, 1 - _FEWEST_EPOCHS / each.epochs) * costs.loop_seconds(each)
             return needed <= self.seconds
 
-        copied = recipe.perturbation != "none" or "perturbation" in recipe.vary
-        most = max(recipe.members, _MOST_MEMBERS if self.fill and not copied else 1)
-        members = max(filter(fits, range(2, most + 1)), default=1)
+        members = max(filter(fits, range(2, self._most_members(recipe) + 1)), default=1)
         return recipe.model_copy(update={"members": members})
+
+    def extended(self, wished: Recipe, done: Recipe, costs: Costs) -> Recipe:
+        """With as many more members as fit whole in what is left of the user's limit."""
+        if not self.fill or "members" in self.fixed:
+            return done
+        made = len(_first(done, done.members))
+
+        def fits(members: int) -> bool:
+            return costs.seconds(costs.busiest(_first(done, members)[made:])) <= self.left()
+
+        more = range(done.members + 1, self._most_members(wished) + 1)
+        return done.model_copy(update={"members": max(filter(fits, more), default=done.members)})
+
+    def _most_members(self, recipe: Recipe) -> int:
+        copied = recipe.perturbation != "none" or "perturbation" in recipe.vary
+        return max(recipe.members, _MOST_MEMBERS if self.fill and not copied else 1)
+
+    def _length_is_fixed(self, planned: Planned) -> bool:
+        return "epochs" in self.fixed or bool(planned.steps)
 
     def _size(self, recipe: Recipe, smallest: int, costs: Costs) -> int:
         """Images shrink before the fewest members lose epochs. Cost grows with the area."""
@@ -100,8 +117,14 @@ class Budget:
                 return None
         if not (self.fill or optional):  # the only member is worth overrunning a ceiling for
             share = max(share, _FEWEST_EPOCHS / planned.epochs)
-        epochs = math.inf if self.fill and "epochs" not in self.fixed else planned.epochs
-        return Length(epochs, max(share * costs.loop_seconds(planned), 1e-3))
+        epochs = math.inf if self.fill and not self._length_is_fixed(planned) else planned.epochs
+        # The scoring's time goes with it, for the loop to divide by the pace that it really has.
+        seconds = share * costs.loop_seconds(planned)
+        seconds += costs.other_seconds(planned) - costs.handling_seconds(planned)
+        if share * planned.epochs < worthwhile:
+            # It will be the last, and no estimate may leave it untrained while there is time.
+            seconds = max(seconds, self.left() - costs.handling_seconds(planned), self.left() / 2)
+        return Length(epochs, max(seconds, 1e-3), costs.scoring_images(planned), planned.steps)
 
 
 def _first(recipe: Recipe, members: int) -> list[Planned]:

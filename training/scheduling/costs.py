@@ -11,7 +11,7 @@ from training.recipes import Settings
 from training.scheduling.crew import Crew
 from training.scheduling.pacing import Pace
 from training.trainer import Blueprints
-from training.workspace import Workspace
+from training.workspace import Facts, Workspace
 
 _FORWARD_SHARE = 0.35  # of a training step
 _ENGINE_SHARE = 0.25  # the same, for a pass through an exported network
@@ -40,18 +40,22 @@ class Costs:
             self._paces = _PACES.validate_json((space.folder / "paces").read_bytes())
 
     def loop_seconds(self, planned: Planned) -> float:
-        return planned.passes * self.learned * self.pace(planned.settings).seconds_per_image
+        return planned.images_shown(self.learned) * self.pace(planned.settings).seconds_per_image
 
-    def other_seconds(self, planned: Planned) -> float:
-        """What a network costs however briefly it trains."""
-        pace = self.pace(planned.settings)
+    def scoring_images(self, planned: Planned) -> float:
+        """The passes after its loop take as long as learning from this many images."""
         seen = self.learned * planned.passes / max(1, planned.epochs)
         passes = 1 if planned.votes else _SIGMA_SEARCH_PASSES
         scored = min(seen, statistics_images(planned.settings)) + passes * self.held_out
-        return (
-            _FORWARD_SHARE * scored * pace.seconds_per_image
-            + _HANDLING_S_PER_BYTE * pace.file_bytes
-        )
+        return _FORWARD_SHARE * scored
+
+    def handling_seconds(self, planned: Planned) -> float:
+        return _HANDLING_S_PER_BYTE * self.pace(planned.settings).file_bytes
+
+    def other_seconds(self, planned: Planned) -> float:
+        """What a network costs however briefly it trains."""
+        scoring = self.scoring_images(planned) * self.pace(planned.settings).seconds_per_image
+        return scoring + self.handling_seconds(planned)
 
     def seconds(self, networks: list[Planned]) -> float:
         return sum(self.loop_seconds(each) + self.other_seconds(each) for each in networks)
@@ -76,8 +80,15 @@ class Costs:
         )
 
     def pace(self, settings: Settings) -> Pace:
-        kind = f"{settings.model_dump_json(include=_DECIDE_PACE)} {self._crew}"
-        if kind not in self._paces:
+        if (kind := self._kind(settings)) not in self._paces:
             self._paces[kind] = self._crew.pace(self._blueprints, settings, self.learned)
             self._space.write("paces", _PACES.dump_json(self._paces))
         return self._paces[kind]
+
+    def observe(self, planned: Planned, facts: Facts) -> None:
+        """A whole training says more about the pace than the few steps that were timed."""
+        if facts.loop_images and (pace := self._paces.get(kind := self._kind(planned.settings))):
+            self._paces[kind] = Pace(facts.loop_seconds / facts.loop_images, pace.file_bytes)
+
+    def _kind(self, settings: Settings) -> str:
+        return f"{settings.model_dump_json(include=_DECIDE_PACE)} {self._crew}"

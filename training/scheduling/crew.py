@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
@@ -76,15 +76,21 @@ class Where:
     ray: str | None = None
     """A cluster's address."""
     ray_cores: int | None = None
+    cores: int | None = None
+    """Of this machine."""
 
 
 @contextmanager
 def hire(where: Where, networks: list[Planned], home: Path, progress: Progress) -> Iterator[Crew]:
     """`networks` says how thinly a cluster's cores are to be spread."""
-    if not where.ray:
-        yield ThisProcess(where.device)
-        return
-    with connected(where.ray, home):
-        from training.on_ray.crew import RayCrew
+    with connected(where.ray, home) if where.ray else nullcontext():
+        crew: Crew
+        if where.ray:
+            from training.on_ray.crew import RayCrew
 
-        yield RayCrew(where, len({each.family for each in networks}), progress)
+            crew = RayCrew(where, len({each.family for each in networks}), progress)
+        else:
+            crew = ThisProcess(where.device)
+        if crew.hardware.fallback:
+            progress.note(f"Using the CPU: {crew.hardware.fallback}.")
+        yield crew

@@ -57,12 +57,20 @@ class Making:
         for planned, result in self.crew.make(self.trainer, orders, tally, overdue):
             finished[key(planned)], made[planned] = result, result.facts
             tally.advance(planned, 1)
-            checked = ", and its export matches PyTorch" if result.facts.member else ""
-            epochs = result.facts.details["epochs"]
-            note(f"Member {planned.name} is trained ({epochs} epochs){checked}.")
+            self.costs.observe(planned, result.facts)
+            self._report(planned, result.facts)
         if unmade := len(missing) - len(made):
             note(f"Time is up, with {count(unmade, 'network')} not made.")
         return finished
+
+    def _report(self, planned: Planned, facts: Facts) -> None:
+        if facts.fallback and not self.crew.hardware.fallback:
+            self.progress.note(f"Member {planned.name}'s worker used the CPU: {facts.fallback}.")
+        layer = facts.details["frozen_through"]
+        frozen = f"frozen through {layer}" if layer else "nothing frozen"
+        checked = ", and its export matches PyTorch" if facts.member else ""
+        how = f"{facts.details['epochs']} epochs, {frozen}"
+        self.progress.note(f"Member {planned.name} is trained ({how}){checked}.")
 
     def _orders(
         self,
@@ -78,7 +86,7 @@ class Making:
             if each.parent:
                 heirs[self.trainer.key(each.parent)].add(each.settings.perturbation)
         for planned in missing:
-            length: Length | None = Length(planned.epochs)
+            length: Length | None = Length(planned.epochs, steps=planned.steps)
             if budget:
                 others = [each for each in lane_of[planned] if each != planned and each not in made]
                 last = next(reversed(made.items()), None)
@@ -96,7 +104,9 @@ class Making:
             f"{self.stage}: {count(len(networks), 'network')} to make "
             f"({', '.join(sorted(kinds))}), on {self.crew}."
         )
-        steps = sum(each.passes * costs.learned / each.settings.batch_size for each in networks)
+        steps = sum(
+            each.images_shown(costs.learned) / each.settings.batch_size for each in networks
+        )
         if not budget and steps < _LONG_RUN_STEPS:
             return {each: each.passes + 0.5 for each in networks}
 
