@@ -70,7 +70,9 @@ def test_answers_keep_the_order_of_the_upload_around_bad_images(server):
 def test_version_fusion_and_top_k_are_chosen_per_request(server):
     reply = server.predict(picture(BLUE), ensemble="colours@2", fusion="majority", top_k=1).json()
     assert (reply["version"], reply["fusion"]) == (2, "majority")
-    assert reply["predictions"][0]["probabilities"] == {"blue": 1.0}
+    assert reply["predictions"][0]["probabilities"] == {
+        "blue": pytest.approx(expected(BLUE, [3])["blue"])
+    }
 
 
 @pytest.mark.parametrize(
