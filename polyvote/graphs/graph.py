@@ -149,10 +149,6 @@ def load_graph(path: Path) -> Graph:
     return Graph(onnx.load(path, "protobuf"))
 
 
-def input_name(path: Path) -> str:
-    return load_graph(path).inputs[0].name
-
-
 def normalising_model(way: Preprocessing) -> onnx.ModelProto:
     """`way.normalise` in ONNX, from `pixels` to `image`."""
     nodes = [

@@ -76,7 +76,8 @@ def test_cuda_fails_loudly_and_auto_says_why_it_took_the_cpu(tmp_path, home):
 
 @needs_no_gpu
 @pytest.mark.filterwarnings("ignore:Specified provider")
-def test_onnx_runtimes_silent_fallback_to_the_cpu_is_caught(tmp_path):
+def test_onnx_runtimes_silent_fallback_to_the_cpu_is_caught(tmp_path, monkeypatch):
+    monkeypatch.setattr(ENGINES["onnxruntime", "cuda"], "supported_gpus", lambda: [0])
     with pytest.raises(EngineError, match="CUDA did not start"):
         MemberPool(colour_bundle(tmp_path), ON_A_GPU)
 

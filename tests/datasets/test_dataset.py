@@ -86,8 +86,8 @@ def test_progress_counts_every_file_once(data: Path) -> None:
 
 def test_the_range_is_fitted_on_training_images_only(tmp_path: Path) -> None:
     write_deep_classes(tmp_path)
-    write_deep(tmp_path / "val/bright/0.tif", 0, 50_000)
-    write_deep(tmp_path / "test/bright/0.tif", 500, 60_000)
+    write_deep(tmp_path / "val/bright/0.tif", 0, 1_800)
+    write_deep(tmp_path / "test/bright/0.tif", 500, 1_900)
     with open_dataset(tmp_path) as dataset:
         assert dataset.preprocessing.reading.intensity_range == (100, 1000)
         dim = dataset.pixels(np.flatnonzero(dataset.targets == dataset.labels.index("dim")))
