@@ -20,7 +20,8 @@ from training.loop.precision import mixed_precision
 from training.loop.stepping import Stepper
 from training.recipes import Settings
 
-_LEAST_LOOP_SHARE = 0.25  # of a network's time, however slow the scoring after it will be
+_LEAST_LOOP_SHARE = 0.5  # of a network's time, however slow the scoring after it will be
+_FEWEST_STATISTICS_IMAGES = 64
 
 
 class DivergedError(TrainingError):
@@ -92,7 +93,9 @@ def fit(
 
     best.restore()
     # The running statistics trail the weights, badly so after a short run.
-    sample = np.random.default_rng(seed).permutation(len(feed))[: statistics_images(settings)]
+    # Where time was very short, mending them must not take longer than the training did.
+    count = min(statistics_images(settings), max(images, _FEWEST_STATISTICS_IMAGES))
+    sample = np.random.default_rng(seed).permutation(len(feed))[:count]
     with mixed_precision(network, hardware):
         swa_utils.update_bn(feed.batches(even_batches(sample, settings)), network)
     return fitted
