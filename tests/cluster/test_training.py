@@ -42,7 +42,7 @@ def test_a_run_that_is_stopped_on_ray_resumes_without_it(cluster, cli, data, hom
         "--members",
         3,
         "--epochs",
-        1,
+        3,
         "--no-int8",
     )
     with start(*train, "--ray", cluster.address) as process:
@@ -73,9 +73,15 @@ def test_a_lost_machine_costs_no_member(cluster, data, registry, tmp_path):
     registry.resolve(Reference("t")).bundle.verify()
 
 
-def test_a_comparison_on_a_local_cluster_gives_what_one_process_does(cli, data, tmp_path):
+def test_a_local_cluster_whose_gpu_fails_gives_what_one_process_does(
+    cli, data, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("RAY_OVERRIDE_RESOURCES", '{"GPU": 1}')
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "99")
     flags = "--recipe", "pep", "--members", 1, "--copies", 2, "--epochs", 3, "--fold", 1
-    [on_ray] = finish(start("compare", data, *TINY, *flags, "--ray", "local"))[0]["results"]
+    compared, notes = finish(start("compare", data, *TINY, *flags, "--ray", "local"))
+    assert "Using the CPU: PyTorch finds no working GPU" in notes
+    [on_ray] = compared["results"]
     [here] = cli("compare", data, *TINY, *flags, "--home", tmp_path, "--json").json()["results"]
     assert on_ray["networks"] == here["networks"] == 2
     assert on_ray["rules"]["mean"]["accuracy"] == here["rules"]["mean"]["accuracy"]

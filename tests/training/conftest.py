@@ -23,6 +23,16 @@ def data(tmp_path):
 
 
 @pytest.fixture
+def misleading(tmp_path):
+    """What is learned from `train` is wrong for every image in `val`."""
+    write_tinted(tmp_path / "misleading" / "train", per_class=16)
+    val = write_tinted(tmp_path / "misleading" / "val", per_class=4, seed=1)
+    for old, new in [("10", "spare"), ("2", "10"), ("é", "2"), ("spare", "é")]:
+        (val / old).rename(val / new)
+    return tmp_path / "misleading"
+
+
+@pytest.fixture
 def train(cli):
     def run(data, *flags, name="tints", members=1, epochs=3):
         counts = "--members", members, "--epochs", epochs

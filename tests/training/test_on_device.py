@@ -5,6 +5,7 @@ import pytest
 import timm
 import torch
 from torch import nn
+from torch._subclasses import FakeTensorMode
 
 from polyvote.engines import ENGINES, Plan
 from polyvote.engines.torch_card.translating import translate
@@ -17,8 +18,10 @@ from training.activations import ACTIVATIONS, replace_activations
 from training.export import export_onnx
 from training.hardware import Hardware
 from training.loop.batches import Feed
+from training.loop.epochs import Length, fit
 from training.loop.resident import ResidentFeed, training_feed
 from training.loop.stepping import Stepper
+from training.networks import Blueprint
 from training.recipes import Settings
 
 DEVICES = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -105,10 +108,50 @@ def test_the_device_mirrors_in_the_same_ways_as_the_host(device, augmentation, f
 @pytest.mark.parametrize(("optimiser", "rate"), [("adam", 0.003), ("sgd", 0.05)])
 def test_a_network_learns_in_half_precision(device, precision, optimiser, rate):
     torch.manual_seed(0)
-    network = nn.Sequential(nn.Flatten(), nn.Linear(3072, len(PIXELS)))
-    network.get_classifier = lambda: network[1]
+    network = nn.Sequential(nn.Flatten(), nn.Linear(3072, 32), nn.Linear(32, len(PIXELS)))
+    network.get_classifier = lambda: network[2]
     settings = Settings(optimiser=optimiser, learning_rate=rate, head_rate_factor=1)
     stepper = Stepper(network, settings, Hardware(device, precision))
     [batch] = Feed(Images(), WAY, device).batches([Images.targets])
     losses = [stepper.step(*batch, 0).item() for _ in range(12)]
     assert losses[-1] < losses[0] / 2
+
+
+@DEVICES
+@pytest.mark.parametrize(
+    ("architecture", "precision", "stem", "next_layer"),
+    [
+        ("test_resnet", "bf16", ["conv1.0", "conv1.1", "conv1.2"], "conv1.3"),
+        ("test_resnet", "fp16", ["conv1.0", "conv1.1", "conv1.2"], "conv1.3"),
+        ("test_vit", "bf16", ["patch_embed.proj", "blocks.0.norm1"], "blocks.0.attn.qkv"),
+        ("fg-unet", "bf16", ["down.0.0", "down.0.1"], "down.0.3"),
+    ],
+)
+def test_the_stem_alone_stays_in_float32(device, architecture, precision, stem, next_layer):
+    settings, types = Settings(size=16, batch_size=9), {name: [] for name in [*stem, next_layer]}
+    network, _ = Blueprint(architecture, "none").build(settings, classes=9, seed=0)
+    for name, seen in types.items():
+        network.get_submodule(name).register_forward_hook(
+            lambda _, __, output, seen=seen: seen.append(output.dtype)
+        )
+    images = Images()
+    images.pixels = lambda indices, epoch=0: PIXELS[indices, :16, :16]
+    feed = Feed(images, WAY, device)
+    fit(network, feed, feed, settings, Hardware(device, precision), Length(2), 0, lambda _: None)
+    half = torch.bfloat16 if precision == "bf16" else torch.float16
+    assert [set(seen) for seen in types.values()] == [{torch.float32}] * len(stem) + [{half}]
+
+    for _ in range(2):  # as the export runs it
+        assert network.eval()(torch.zeros(2, 3, 16, 16, device=device)).dtype == torch.float32
+    assert types[next_layer][-2:] == [torch.float32] * 2
+
+
+@pytest.mark.parametrize("name", ACTIVATIONS)
+def test_no_activation_reads_a_value_back_from_a_device(name):
+    network = nn.Sequential(nn.Conv2d(3, 6, 3), nn.ReLU())
+    replace_activations(network, 8, pool=[name], seed=0)
+    # These tensors claim to be on a GPU and have no values, so any attempt to read one fails.
+    with FakeTensorMode(), torch.no_grad():
+        layer, x = network[1], torch.empty(2, 6, 4, 4, device="cuda")
+        own = {key: torch.empty(p.shape, device="cuda") for key, p in layer.named_parameters()}
+        assert torch.func.functional_call(layer, own, x).shape == x.shape

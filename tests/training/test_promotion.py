@@ -1,21 +1,7 @@
-import numpy as np
 import pytest
-from PIL import Image
 
-from tests.training.conftest import TINTS, TINY
+from tests.training.conftest import TINY
 from training import pipeline
-
-
-@pytest.fixture
-def noise(tmp_path):
-    """Labels that have nothing to do with the images."""
-    random = np.random.default_rng(0)
-    for label in TINTS:
-        (folder := tmp_path / "noise" / label).mkdir(parents=True)
-        for number in range(20):
-            pixels = random.integers(256, size=(32, 32, 3), dtype=np.uint8)
-            Image.fromarray(pixels).save(folder / f"{number}.png")
-    return tmp_path / "noise"
 
 
 def int8_raises(monkeypatch, error):
@@ -26,9 +12,9 @@ def int8_raises(monkeypatch, error):
 
 
 def test_a_version_that_guesses_never_goes_live_by_itself(
-    cli, train, data, noise, registry, monkeypatch
+    cli, train, data, misleading, registry, monkeypatch
 ):
-    guess = "train", noise, "--name", "tints", *TINY, "--members", 1, "--epochs", 1
+    guess = "train", misleading, "--name", "tints", *TINY, "--members", 1, "--epochs", 3
     with monkeypatch.context() as patch:
         int8_raises(patch, AssertionError("no time is to be spent on int8"))
         failed = cli(*guess, fails=True)

@@ -9,6 +9,8 @@ from safetensors.torch import save_file
 
 from polyvote.errors import InvalidInputError
 from tests.support.server import REFERENCE, serving
+from tests.training.conftest import TINY, write_tinted
+from training.loop.batches import plan_epochs
 from training.loop.centring import centred_head
 from training.networks import Blueprint
 from training.networks.fg_unet import FgUnet
@@ -60,7 +62,7 @@ def test_a_bad_recipe_file_is_explained(tmp_path, text, complaint):
 
 
 def test_stocda_pep_trains_and_serves_under_every_rule(train, data, home):
-    manifest = train(data, "--recipe", "stocda-pep", "--copies", 1, members=5).json()
+    manifest = train(data, "--recipe", "stocda-pep", "--copies", 1, members=5, epochs=1).json()
     details = [member["details"] for member in manifest["members"]]
     assert [each["perturbation"] for each in details[1::2]] == [
         "dcta",
@@ -90,20 +92,23 @@ def test_the_original_pep_serves_noisy_copies_and_not_their_parent(train, data):
 
 def test_one_ensemble_mixes_architectures_and_sizes(cli, data, tmp_path):
     (tmp_path / "mine.toml").write_text(
-        'extends = "mixed"\nepochs = 1\nfusion = "weighted"\n'
+        'extends = "mixed"\nbatch_size = 8\nfusion = "weighted"\n'
         '[vary]\narchitecture = ["vgg16", "test_vit", "fg-unet"]\nsize = [32, 48, 16]\n'
+        "steps = [1, 18, 12]\n"
     )
     manifest = cli(
         "train", data, "--name", "m", "--recipe", tmp_path / "mine.toml", "--json"
     ).json()
     assert [member["preprocessing"]["width"] for member in manifest["members"]] == [32, 48, 16]
+    write_tinted(data, per_class=2, seed=1)
     result = cli("evaluate", "m", data, "--json", *REFERENCE).json()
-    assert (result["fusion"], result["left_out"]) == ("weighted", 48)
+    assert (result["fusion"], result["left_out"]) == ("weighted", 60)
 
 
-def test_early_stopping_ends_a_run_that_no_longer_improves(train, data, tmp_path):
-    (tmp_path / "stuck.toml").write_text("patience = 2\nlearning_rate = 5.0\nhead_rate_factor = 1")
-    [member] = train(data, "--recipe", tmp_path / "stuck.toml", epochs=60).json()["members"]
+def test_early_stopping_ends_a_run_that_no_longer_improves(cli, misleading, tmp_path):
+    (tmp_path / "stuck.toml").write_text("patience = 2\nmembers = 1\nepochs = 60")
+    flags = "--recipe", tmp_path / "stuck.toml", "--json"
+    [member] = cli("train", misleading, "--name", "t", *TINY, *flags, fails=True).json()["members"]
     assert 3 <= member["details"]["epochs"] < 60
 
 
@@ -143,15 +148,22 @@ def test_a_centred_head_answers_the_same_once_it_is_folded():
     assert list(network.state_dict()) == names
 
 
-def test_only_pretrained_early_stages_are_frozen(tmp_path):
-    def frozen(weights, **changes):
-        recipe = find_recipe("default", size=32, **changes)
-        network, _ = Blueprint("test_resnet", weights).build(recipe, classes=3, seed=0)
-        return {name.split(".")[0] for name, p in network.named_parameters() if not p.requires_grad}
+def test_only_the_published_recipes_keep_one_order_and_drop_images(tmp_path):
+    fixed = {name for name in BUILT_IN if not find_recipe(name).reshuffle}
+    assert fixed == {"re", "se", "pep", "pep-all", "stocda", "stocda-pep"}
+    (tmp_path / "mine.toml").write_text("batch_size = 8")
+    epochs = plan_epochs(21, find_recipe(str(tmp_path / "mine.toml")), seed=0)
+    first, second = (np.concatenate(next(epochs)).tolist() for _ in range(2))
+    assert first != second
+    assert sorted(first) == sorted(second) == list(range(21))
 
-    save_file(timm.create_model("test_resnet").state_dict(), path := tmp_path / "w.safetensors")
-    assert frozen(str(path)) == {"conv1", "bn1", "layer1", "layer2"}
-    assert not frozen("none") | frozen(str(path), activations=["all"])
+
+def test_steps_and_epochs_replace_each_other(tmp_path):
+    recipe = find_recipe("default", steps=[7, 9], members=3)
+    assert [each.steps for each in plan_networks(recipe, seed=0)] == [7, 9, 7]
+    (tmp_path / "mine.toml").write_text('extends = "default"\nsteps = 5')
+    assert find_recipe(str(tmp_path / "mine.toml")).usual_time_s is None
+    assert find_recipe(str(tmp_path / "mine.toml"), epochs=2).steps is None
 
 
 def test_the_help_names_every_recipe_and_perturbation(cli):

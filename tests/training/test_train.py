@@ -63,13 +63,14 @@ def test_an_export_runs_anywhere_and_carries_no_images(train, cli, data, tmp_pat
 
 def test_evaluate_leaves_out_what_was_learned_even_if_saved_again(train, cli, data):
     train(data)
+    write_tinted(data, per_class=2, seed=1)
     result = cli("evaluate", "tints", data, "--json", *REFERENCE).json()
-    assert (result["images"], result["left_out"]) == (12, 48)
+    assert (result["images"], result["left_out"]) == (6, 60)
     for path in list(data.glob("*/*.png")):
         with Image.open(path) as image:
             image.save(path.with_suffix(".bmp"))
         path.unlink()
-    assert cli("evaluate", "tints", data, "--json", *REFERENCE).json()["left_out"] == 48
+    assert cli("evaluate", "tints", data, "--json", *REFERENCE).json()["left_out"] == 60
 
 
 def test_a_given_test_split_is_reported_as_evaluate_reports_it(train, cli, tmp_path):
@@ -130,13 +131,15 @@ def test_an_export_that_disagrees_with_pytorch_is_not_registered(cli, data, regi
     assert registry.names() == []
 
 
-def test_local_weights_are_the_starting_point(train, data, registry, tmp_path):
+def test_local_weights_are_the_starting_point(cli, data, registry, tmp_path):
     start = timm.create_model("test_resnet").state_dict()
     start["conv1.0.weight"].zero_()  # a blind network, which so small a rate leaves blind
     save_file(start, tmp_path / "start.safetensors")
     flags = "--weights", tmp_path / "start.safetensors", "--learning-rate", 1e-30
-    assert train(data, *flags).json()["training"]["settings"]["weights"] == "start.safetensors"
-    bundle = registry.resolve(Reference("tints")).bundle
+    command = "train", data, "--name", "tints", *TINY, "--members", 1, "--epochs", 1, "--json"
+    guessing = cli(*command, *flags, fails=True).json()
+    assert guessing["training"]["settings"]["weights"] == "start.safetensors"
+    bundle = registry.resolve(Reference("tints", 1)).bundle
     session = onnxruntime.InferenceSession(bundle.files[bundle.manifest.members[0].sha256])
     [logits] = session.run(None, {"image": torch.randn(2, 3, 32, 32).numpy()})
     assert logits[0] == pytest.approx(logits[1], abs=1e-6)
@@ -145,18 +148,16 @@ def test_local_weights_are_the_starting_point(train, data, registry, tmp_path):
 def test_stacks_of_dim_and_bright_cells_stay_apart(train, cli, tmp_path):
     random = np.random.default_rng(0)
     for label, level in {"dim": 300, "bright": 2500}.items():
-        (tmp_path / "cells" / label).mkdir(parents=True)
-        for number in range(20):
+        for number in range(24):
             stack = random.integers(level, size=(3, 2, 32, 32), dtype=np.uint16)
-            path = tmp_path / "cells" / label / f"{number}.tif"
+            path = tmp_path / ("cells" if number < 20 else "new") / label / f"{number}.tif"
+            path.parent.mkdir(parents=True, exist_ok=True)
             tifffile.imwrite(path, stack, **AS_IMAGEJ)
     refused = cli("train", tmp_path / "cells", "--name", "cells", *TINY, fails=True)
     assert "--channels" in refused.err or "--stack" in refused.err
 
     train(tmp_path / "cells", "--channels", 1, "--stack", "max", name="cells", epochs=6)
-    assert (
-        cli("evaluate", "cells", tmp_path / "cells", "--json", *REFERENCE).json()["accuracy"] == 1
-    )
+    assert cli("evaluate", "cells", tmp_path / "new", "--json", *REFERENCE).json()["accuracy"] == 1
     (copy := tmp_path / "copy.png").write_bytes(picture((200, 200, 200)))
     tifffile.imwrite(tmp_path / "same.tif", stack.astype("f"), **AS_IMAGEJ)
     tifffile.imwrite(tmp_path / "rescaled.tif", (stack / 4095).astype("f"), **AS_IMAGEJ)
