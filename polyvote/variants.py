@@ -7,7 +7,6 @@ import numpy as np
 from pydantic import AliasChoices, Field
 
 from polyvote.arrays import Pixels, Probabilities
-from polyvote.gate import MIN_IMAGES as MIN_IMAGES
 from polyvote.gate import Parity
 from polyvote.names import Digest
 from polyvote.record import Record

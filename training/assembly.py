@@ -1,12 +1,15 @@
 """Makes a version out of finished networks."""
 
+from collections.abc import Iterable
+
 import numpy as np
 
+from polyvote.arrays import Pixels
 from polyvote.fitting import fit_version
 from polyvote.manifest import Bundle, Manifest, TrainingRecord
 from polyvote.probes import choose_probes, save_probes
 from polyvote.provenance import Provenance
-from training.datasets.splits import SET_ASIDE
+from training.datasets.splits import SET_ASIDE, Part
 from training.material import Material
 from training.workspace import Finished, Workspace
 
@@ -29,7 +32,12 @@ def assemble(
     files = {digest: space.folder / digest for digest in manifest.digests}
     files |= {member.sha256: space.model_path(key) for key, member in members.items()}
     set_aside = np.concatenate([material.parts[part] for part in SET_ASIDE])
-    answers = np.concatenate([parts[part].members for part in SET_ASIDE], axis=1)
-    save_probes(dataset.pixels(set_aside[choose_probes(answers)]), space.folder / "probes")
+    save_probes(probes(finished.values(), material, *SET_ASIDE), space.folder / "probes")
     used = Provenance(dataset.used(material.parts["train"]), dataset.used(set_aside))
     return used.record(Bundle(manifest, files, space.folder / "probes"), space.folder)
+
+
+def probes(finished: Iterable[Finished], material: Material, *parts: Part) -> Pixels:
+    answers = material.by_part(each.held_out for each in finished if each.facts.member)
+    chosen = choose_probes(np.concatenate([answers[part].members for part in parts], axis=1))
+    return material.dataset.pixels(np.concatenate([material.parts[part] for part in parts])[chosen])

@@ -8,13 +8,13 @@ from pathlib import Path
 from typing import Any, cast
 
 from polyvote.engines import REFERENCE
+from polyvote.gate import MIN_IMAGES
 from polyvote.hashes import hash_bytes
 from polyvote.images import Reading
 from polyvote.manifest import Bundle, Manifest, TrainingRecord
 from polyvote.names import check_name
-from polyvote.variants import MIN_IMAGES
 from registry import Registry, storage_errors
-from training.assembly import assemble
+from training.assembly import assemble, probes
 from training.cores import limited_cores
 from training.datasets import Listing, Part, list_samples
 from training.datasets.splits import SET_ASIDE
@@ -22,7 +22,7 @@ from training.hardware import Hardware
 from training.material import Intake, Material, open_material
 from training.plans import Planned, plan_networks
 from training.progress import Progress
-from training.quantising import MOST_IMAGES, attach_int8
+from training.quantising import attach_int8
 from training.recipes import Recipe
 from training.repeating import repeating_flags, settings_as_trained
 from training.scheduling.budget import Budget
@@ -84,9 +84,7 @@ def _train(job: Job, registry: Registry, progress: Progress) -> Manifest:
             making = Making(trainer, crew, costs, progress, "Training", export=True, budget=budget)
             recipe, made = _make_networks(job, recipe, making)
             bundle = _bundle(job, recipe, made, trainer)
-            tuning, check = (
-                material.dataset.pixels(material.parts[part][:MOST_IMAGES]) for part in SET_ASIDE
-            )
+            tuning, check = (probes(made.values(), material, part) for part in SET_ASIDE)
         placements = dict(zip(material.dataset.file_hashes, material.dataset.parts, strict=True))
         manifest = registry.add_version(bundle, placements=placements)
     try:

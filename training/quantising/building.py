@@ -25,7 +25,6 @@ from training.quantising.narrowing import find_activations, narrow
 from training.quantising.observing import Seen, observe
 from training.quantising.rounding import Method, candidates, round_to_int8
 
-MOST_IMAGES = MAX_PROBES  # of each split
 # From the fastest to the most exact. After the last comes floating point.
 METHODS = (
     Method("whole", round_shortcuts=True),
@@ -39,7 +38,7 @@ _AIM = 0.8  # of the gate's limits, since the check split will differ
 
 def passes_per_member(images: int) -> int:
     """Roughly what a build costs, in float32 passes, with that many images in each split."""
-    return 2 * (COPIES + _TUNING_COPIES) * min(images, MOST_IMAGES) + 4 * _CALIBRATION_IMAGES
+    return 2 * (COPIES + _TUNING_COPIES) * min(images, MAX_PROBES) + 4 * _CALIBRATION_IMAGES
 
 
 def build_int8(
@@ -50,11 +49,10 @@ def build_int8(
         raise EngineError(f"the gate needs {MIN_IMAGES} check images, and there are {len(check)}")
     if "int8" not in INT8.precisions():
         raise EngineError("this processor has no int8 kernels")
-    builder = _Builder(bundle, tuning[:MOST_IMAGES], folder)
+    builder = _Builder(bundle, tuning, folder)
     builder.tune(progress, deadline)
 
     progress.note("Checking int8 against float32 on the check split.")
-    check = check[:MOST_IMAGES]
     expected, found = (
         builder.ask(bundle.manifest, precision, check, COPIES) for precision in ("fp32", "int8")
     )
