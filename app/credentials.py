@@ -8,9 +8,9 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from app.settings import ServerSettings
-from polyvote.errors import StorageError
-from polyvote.system.atomic import atomic_write
+from polyvote.app.settings import ServerSettings
+from polyvote.common.errors import StorageError
+from polyvote.common.files import atomic_write
 
 logger = logging.getLogger(__name__)
 

@@ -5,10 +5,10 @@ import re
 from collections.abc import Callable
 from typing import TYPE_CHECKING, TypeVar
 
-from polyvote.errors import InvalidInputError
+from polyvote.common.errors import InvalidInputError
 
 if TYPE_CHECKING:
-    from polyvote.graphs.check import Stated
+    from polyvote.exchange.onnx_check import Stated
 
 Value = TypeVar("Value")
 
@@ -37,8 +37,8 @@ def parse_stated(
     labels: str | None, size: int | None, mean: str | None, std: str | None, resampling: str | None
 ) -> "Stated":
     """What a user says about an ONNX file."""
-    from polyvote.graphs.check import Stated
-    from polyvote.record import validating
+    from polyvote.common.records import validating
+    from polyvote.exchange.onnx_check import Stated
 
     with validating("cannot describe a model that way"):
         return Stated(

@@ -4,11 +4,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from polyvote.limits import MAX_PIXELS
-from polyvote.options import setting
+from polyvote.common.options import MAX_PIXELS, setting
 
 if TYPE_CHECKING:
-    from registry import Registry
+    from polyvote.registry import Registry
 
 MEBIBYTE = 1 << 20
 RAY = "Run on this Ray cluster. `local` starts one here."
@@ -28,14 +27,14 @@ class Home:
     share_probes: bool = setting(False, "Let held-out images go to and come from that store.")
 
     def folder(self) -> Path:
-        from polyvote.system.home import find_home, make_home
+        from polyvote.common.files import find_home, make_home
 
         make_home(folder := find_home(self.home))
         return folder
 
     def registry(self) -> "Registry":
-        from polyvote.system.home import find_home
-        from registry import Registry, Sharing
+        from polyvote.common.files import find_home
+        from polyvote.registry import Registry, Sharing
 
         sharing = Sharing(self.database_url, self.store_url, self.share_probes)
         return Registry(find_home(self.home), sharing)

@@ -6,9 +6,9 @@ from typing import Literal
 
 from pydantic import BaseModel
 
-from polyvote.quality.metrics import Metrics
-from polyvote.replies import Problem, Runtime
-from registry import AliasMove, EnsembleEntry
+from polyvote.ensembling.metrics import Metrics
+from polyvote.inference.replies import Problem, Runtime
+from polyvote.registry import AliasMove, EnsembleEntry
 
 
 class LoadState(BaseModel):

@@ -8,10 +8,10 @@ import tempfile
 from pathlib import Path
 
 from benchmarks import serving, training
-from polyvote.names import Reference
-from registry import Registry
+from polyvote.common.records import Reference
+from polyvote.registry import Registry
+from polyvote.training.datasets import list_samples
 from tests.support.server import POLYVOTE
-from training.datasets import list_samples
 
 parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
 parser.add_argument("data", type=Path, help="train/ and test/, with class folders of JPEGs")

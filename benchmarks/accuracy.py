@@ -10,9 +10,9 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from registry import Registry
+from polyvote.registry import Registry
+from polyvote.training.datasets import list_samples
 from tests.support.server import POLYVOTE, serving
-from training.datasets import list_samples
 
 NAME = "folds"
 

@@ -8,7 +8,7 @@ import sys
 import time
 
 from benchmarks.report import print_machine, print_table
-from polyvote.system.isolation import run_isolated
+from polyvote.common.concurrency import run_isolated
 
 BATCH, WARM_STEPS, STEPS = 30, 1, 3
 # The cost depends on which activations land on the large early layers, so take several draws.
@@ -20,8 +20,8 @@ def measure(size, seed):
     import timm
     import torch
 
-    from training.activations import ACTIVATIONS, replace_activations
-    from training.hardware import set_up_hardware
+    from polyvote.training.activations import ACTIVATIONS, replace_activations
+    from polyvote.training.hardware import set_up_hardware
 
     hardware = set_up_hardware("cpu")
     network = timm.create_model("resnet50", num_classes=4, zero_init_last=False)

@@ -11,8 +11,8 @@ from collections.abc import Callable
 import numpy as np
 from PIL import Image
 
-from polyvote.arrays import Pixels
-from polyvote.preprocessing import Preprocessing
+from polyvote.common.arrays import Pixels
+from polyvote.images.preprocessing import Preprocessing
 
 PREPROCESSING = Preprocessing(height=224, width=224)
 # Format, width, height and rounds.

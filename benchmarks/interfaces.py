@@ -16,10 +16,10 @@ from PIL import Image
 import polyvote
 from benchmarks.clients import drive
 from benchmarks.report import print_machine, print_table
+from polyvote.common.options import EngineOptions
 from polyvote.exchange.exports import write_export
-from polyvote.manifest import Bundle, Manifest
-from polyvote.options import EngineOptions
-from registry import Registry
+from polyvote.models.manifest import Bundle, Manifest
+from polyvote.registry import Registry
 from tests.support.models import member_of, save_graph
 from tests.support.server import POLYVOTE, serving
 

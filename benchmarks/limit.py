@@ -10,12 +10,12 @@ import onnx
 from onnx import helper
 
 from benchmarks.work import count_operations
-from polyvote.engines import ENGINES, Slot
-from polyvote.graphs.graph import Graph
+from polyvote.engines import ENGINES, ModelConfig
+from polyvote.models.graph import Graph
+from polyvote.training.quantising.building import METHODS
+from polyvote.training.quantising.observing import observe
+from polyvote.training.quantising.rounding import candidates, round_to_int8
 from tests.support.models import save_graph
-from training.quantising.building import METHODS
-from training.quantising.observing import observe
-from training.quantising.rounding import candidates, round_to_int8
 
 SIDE, WIDTH, LAYERS = 28, 256, 12
 
@@ -37,7 +37,9 @@ def best_rate(plan):
             graph = Graph(onnx.load(path))
             seen = observe(graph, [node.input[0] for node in candidates(graph)], image)
             onnx.save(round_to_int8(graph, seen, METHODS[0]), path)
-        run = ENGINES[plan.engine, plan.device].load(Slot(path, SIDE, SIDE, 1, plan.workers), plan)
+        run = ENGINES[plan.engine, plan.device].load(
+            ModelConfig(path, SIDE, SIDE, 1, plan.workers), plan
+        )
     rates, calls = [], 4 * plan.workers
     with ThreadPoolExecutor(plan.workers) as workers:
         for _ in range(4):

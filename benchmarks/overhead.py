@@ -8,7 +8,7 @@ from pathlib import Path
 from benchmarks.clients import CLIENTS, drive, only, peer, running
 from benchmarks.interfaces import noise_jpeg
 from benchmarks.report import print_machine, print_table
-from registry import Registry
+from polyvote.registry import Registry
 from tests.support.models import colour_bundle
 from tests.support.server import POLYVOTE
 

@@ -10,14 +10,14 @@ from collections import Counter, defaultdict
 from pathlib import Path
 
 from benchmarks.accuracy import write_csv
+from polyvote.common.options import EngineOptions
+from polyvote.common.records import Reference
 from polyvote.engines.choice import REFERENCE_OPTIONS
-from polyvote.ensemble import Ensemble
-from polyvote.names import Reference
-from polyvote.options import EngineOptions
-from registry import Registry
+from polyvote.inference.ensemble import Ensemble
+from polyvote.registry import Registry
+from polyvote.training.comparison.folds import make_folds
+from polyvote.training.datasets import list_samples
 from tests.support.server import POLYVOTE
-from training.comparison.folds import make_folds
-from training.datasets import list_samples
 
 RIVALS = {
     "paper": ["--recipe", "re", "--members", "1", "--size", "128"],

@@ -2,7 +2,7 @@
 
 from importlib.metadata import version
 
-from polyvote.system.machine import processor, usable_cores
+from polyvote.common.machine import processor, usable_cores
 
 
 def print_machine(*packages):

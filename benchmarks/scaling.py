@@ -15,9 +15,9 @@ from pathlib import Path
 
 from benchmarks.clients import CLIENTS, drive
 from benchmarks.report import print_machine, print_table
+from polyvote.training.datasets import list_samples
 from tests.support import services
 from tests.support.server import POLYVOTE, serving
-from training.datasets import list_samples
 
 ROUNDS, REQUESTS = 3, 100
 NAME = "scaling"

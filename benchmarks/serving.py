@@ -11,8 +11,8 @@ from benchmarks import limit
 from benchmarks.clients import CLIENTS, drive, only, peer, resident_mb, running
 from benchmarks.report import print_machine, print_table
 from benchmarks.work import count_operations
-from polyvote.ensemble import Ensemble
-from polyvote.options import EngineOptions
+from polyvote.common.options import EngineOptions
+from polyvote.inference.ensemble import Ensemble
 from tests.support.server import POLYVOTE
 
 ROUNDS, LONE_REQUESTS = 3, 8

@@ -13,7 +13,7 @@ from pathlib import Path
 import psutil
 
 from benchmarks.report import print_machine
-from registry import Registry
+from polyvote.registry import Registry
 from tests.support.models import RED, colour_bundle, picture
 from tests.support.scenarios import Traffic, kill_writers, swap_under_load
 from tests.support.server import ADMIN, serving

@@ -7,7 +7,7 @@ import time
 from pathlib import Path
 
 from benchmarks.report import print_machine, print_table
-from polyvote.system.isolation import run_isolated
+from polyvote.common.concurrency import run_isolated
 
 SIZE, BATCH, WARM_STEPS, STEPS = 224, 30, 2, 4
 
@@ -43,15 +43,15 @@ def plain_loop(photos):
 
 
 def polyvote_loop(photos):
-    from polyvote.preprocessing import Preprocessing
-    from training.augmentations import augment
-    from training.datasets import list_samples, prepare
-    from training.hardware import set_up_hardware
-    from training.imageset import Subset
-    from training.loop.batches import Feed
-    from training.loop.epochs import Length, fit
-    from training.networks import Blueprint
-    from training.recipes import find_recipe
+    from polyvote.images.preprocessing import Preprocessing
+    from polyvote.training.augmentations import augment
+    from polyvote.training.datasets import list_samples, prepare
+    from polyvote.training.hardware import set_up_hardware
+    from polyvote.training.imageset import Subset
+    from polyvote.training.loop.batches import Feed
+    from polyvote.training.loop.epochs import Length, fit
+    from polyvote.training.networks import Blueprint
+    from polyvote.training.recipes import find_recipe
 
     # The same work as the plain loop's, without the short cuts that `default` takes.
     hardware, recipe, ends = set_up_hardware("cpu"), find_recipe("re", augmentation="flips"), []

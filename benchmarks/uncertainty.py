@@ -8,17 +8,17 @@ from pathlib import Path
 
 import numpy as np
 
-from app.cli.output import ProgressDisplay
 from benchmarks.report import print_table
-from polyvote.ensemble import Ensemble
-from polyvote.names import Reference
-from polyvote.options import EngineOptions
-from polyvote.quality.evaluation import evaluate
-from polyvote.question import Question
-from polyvote.system.home import find_home
-from registry import Registry
-from training.datasets import list_samples
-from training.holdout import find_provenance, score_holdout
+from polyvote.app.cli.output import ProgressDisplay
+from polyvote.common.files import find_home
+from polyvote.common.options import EngineOptions
+from polyvote.common.records import Reference
+from polyvote.evaluation.results import evaluate
+from polyvote.inference.ensemble import Ensemble
+from polyvote.inference.options import PredictOptions
+from polyvote.registry import Registry
+from polyvote.training.datasets import list_samples
+from polyvote.training.holdout import find_provenance, score_holdout
 
 
 def main(name, data):
@@ -26,10 +26,12 @@ def main(name, data):
     bundle, samples = registry.resolve(Reference.parse(name)).bundle, list_samples(data).samples
     with Ensemble(bundle, EngineOptions(), home) as ensemble, ProgressDisplay() as progress:
         used = find_provenance(registry, bundle)
-        scores = score_holdout(ensemble, samples, used, Question(), progress).scores
-        raw, found = (evaluate(ensemble, scores, {}, Question(calibrate=c)) for c in (False, True))
+        scores = score_holdout(ensemble, samples, used, PredictOptions(), progress).scores
+        raw, found = (
+            evaluate(ensemble, scores, {}, PredictOptions(calibrate=c)) for c in (False, True)
+        )
         sets = [
-            evaluate(ensemble, scores, {}, Question(coverage=c)).prediction_sets
+            evaluate(ensemble, scores, {}, PredictOptions(coverage=c)).prediction_sets
             for c in (0.9, 0.95, 0.99)
         ]
     alone = [share for share in found.errors_caught_by_members if share is not None]

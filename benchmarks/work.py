@@ -4,7 +4,7 @@ import math
 
 import onnx
 
-from polyvote.graphs.graph import Graph
+from polyvote.models.graph import Graph
 
 
 def count_operations(path):

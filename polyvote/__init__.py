@@ -17,11 +17,11 @@ if "OMP_WAIT_POLICY" not in os.environ:
     os.environ.setdefault("KMP_BLOCKTIME", "0")
 
 if TYPE_CHECKING:
-    from polyvote.client import Client
-    from polyvote.ensemble import Ensemble
-    from polyvote.errors import ImageError, PolyvoteError, ServerError
+    from polyvote.common.errors import ImageError, PolyvoteError, ServerError
     from polyvote.images import Reading, read_image
-    from polyvote.replies import Failure, Prediction
+    from polyvote.inference.client import Client
+    from polyvote.inference.ensemble import Ensemble
+    from polyvote.inference.replies import Failure, Prediction
 
 __all__ = [
     "Client",
@@ -37,14 +37,14 @@ __all__ = [
 
 # Imported on first use, so that `polyvote --help` does not wait for NumPy and Pillow.
 _MODULE_OF = {
-    "Client": "client",
-    "Ensemble": "ensemble",
-    "Failure": "replies",
-    "ImageError": "errors",
-    "PolyvoteError": "errors",
-    "Prediction": "replies",
+    "Client": "inference.client",
+    "Ensemble": "inference.ensemble",
+    "Failure": "inference.replies",
+    "ImageError": "common.errors",
+    "PolyvoteError": "common.errors",
+    "Prediction": "inference.replies",
     "Reading": "images",
-    "ServerError": "errors",
+    "ServerError": "common.errors",
     "read_image": "images",
 }
 

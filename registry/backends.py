@@ -9,7 +9,7 @@ from typing import Protocol
 from sqlalchemy import URL, Connection, Engine, NullPool, create_engine, event, make_url
 from sqlalchemy.exc import ArgumentError, DBAPIError
 
-from polyvote.errors import InvalidInputError, StorageError
+from polyvote.common.errors import InvalidInputError, StorageError
 
 _BUSY_TIMEOUT_S = 60
 # A host that has gone silent must not hang a caller for the quarter of an hour that TCP allows.

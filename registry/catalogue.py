@@ -7,18 +7,17 @@ from pathlib import Path
 
 from sqlalchemy import delete, select
 
-from polyvote.errors import ConflictError, NotFoundError
-from polyvote.hashes import hash_bytes
-from polyvote.manifest import Bundle, Manifest, Member
-from polyvote.names import LIVE, Reference, check_alias
-from polyvote.system.home import make_home
-from polyvote.variants import Variant
-from registry import queries, rows, work_folders
-from registry.backends import Postgres, Sqlite
-from registry.database import Database, storage_errors
-from registry.rows import EnsembleEntry
-from registry.storage import NOT_SHARED, Sharing, Storage
-from registry.tables import (
+from polyvote.common.errors import ConflictError, NotFoundError
+from polyvote.common.files import hash_bytes, make_home
+from polyvote.common.records import LIVE, Reference, check_alias
+from polyvote.models.manifest import Bundle, Manifest, Member
+from polyvote.models.variants import Variant
+from polyvote.registry import queries, rows, work_folders
+from polyvote.registry.backends import Postgres, Sqlite
+from polyvote.registry.database import Database, storage_errors
+from polyvote.registry.rows import EnsembleEntry
+from polyvote.registry.storage import NOT_SHARED, Sharing, Storage
+from polyvote.registry.tables import (
     AliasRow,
     EnsembleRow,
     MemberRow,

@@ -8,8 +8,8 @@ from sqlalchemy import Connection, inspect, text
 from sqlalchemy.exc import DBAPIError
 from sqlalchemy.orm import Session
 
-from polyvote.errors import StorageError
-from registry.backends import Backend
+from polyvote.common.errors import StorageError
+from polyvote.registry.backends import Backend
 
 MIGRATIONS = Path(__file__).parent / "migrations"
 # Known here so that opening a current registry does not import Alembic.

@@ -6,10 +6,9 @@ from collections.abc import Iterable, Set
 from io import BufferedIOBase
 from pathlib import Path
 
-from polyvote.errors import DamagedFileError
-from polyvote.hashes import hash_file
-from polyvote.system.atomic import PARTIAL_SUFFIX, atomic_write
-from registry.remote import Remote
+from polyvote.common.errors import DamagedFileError
+from polyvote.common.files import PARTIAL_SUFFIX, atomic_write, hash_file
+from polyvote.registry.remote import Remote
 
 _BLOCK_BYTES = 1 << 20
 _DOUBT_SUFFIX = ".doubt"

@@ -3,9 +3,9 @@
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
-from polyvote.errors import ConflictError, NotFoundError
-from polyvote.names import Reference
-from registry.tables import (
+from polyvote.common.errors import ConflictError, NotFoundError
+from polyvote.common.records import Reference
+from polyvote.registry.tables import (
     AliasMoveRow,
     AliasRow,
     EnsembleRow,

@@ -9,8 +9,8 @@ from io import BufferedIOBase
 from pathlib import Path
 from typing import Any
 
-from polyvote.errors import InvalidInputError, PolyvoteError, StorageError
-from polyvote.system.atomic import PARTIAL_SUFFIX
+from polyvote.common.errors import InvalidInputError, PolyvoteError, StorageError
+from polyvote.common.files import PARTIAL_SUFFIX
 
 _CLAIM = "claim"
 

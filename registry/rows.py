@@ -7,11 +7,11 @@ from datetime import UTC, datetime
 from sqlalchemy import insert, select, update
 from sqlalchemy.orm import Session
 
-from polyvote.manifest import Manifest, Member
-from polyvote.record import Record, validating
-from polyvote.variants import Variant
-from registry import queries
-from registry.tables import (
+from polyvote.common.records import Record, validating
+from polyvote.models.manifest import Manifest, Member
+from polyvote.models.variants import Variant
+from polyvote.registry import queries
+from polyvote.registry.tables import (
     AliasMoveRow,
     AliasRow,
     EnsembleRow,

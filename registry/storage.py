@@ -15,18 +15,17 @@ from filelock import FileLock
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
-from polyvote.errors import DamagedFileError, StorageError
-from polyvote.hashes import hash_file
-from polyvote.manifest import Bundle, Manifest
-from polyvote.system.home import compiled_folder
-from polyvote.system.threads import map_ahead
-from polyvote.variants import Variant
-from registry import queries, rows
-from registry.database import Database, storage_errors
-from registry.file_store import FileStore
-from registry.remote import Remote
-from registry.reserve import Reserve
-from registry.tables import DeletedProbesRow, VariantRow, VersionRow
+from polyvote.common.concurrency import map_ahead
+from polyvote.common.errors import DamagedFileError, StorageError
+from polyvote.common.files import compiled_folder, hash_file
+from polyvote.models.manifest import Bundle, Manifest
+from polyvote.models.variants import Variant
+from polyvote.registry import queries, rows
+from polyvote.registry.database import Database, storage_errors
+from polyvote.registry.file_store import FileStore
+from polyvote.registry.remote import Remote
+from polyvote.registry.reserve import Reserve
+from polyvote.registry.tables import DeletedProbesRow, VariantRow, VersionRow
 
 
 @dataclass(frozen=True)

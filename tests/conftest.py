@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import pytest
 from hypothesis import settings
 
-from app.cli import main
-from polyvote.engines.gpu.cards import gpu_names
-from registry import Registry, Sharing
+from polyvote.app.cli import main
+from polyvote.engines.gpu.devices import gpu_names
+from polyvote.registry import Registry, Sharing
 from tests.support import services
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)

@@ -18,13 +18,13 @@ import yaml
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-from app.settings import Home, Limits, ServerSettings
-from polyvote.options import EngineOptions
+from polyvote.app.settings import Home, Limits, ServerSettings
+from polyvote.common.options import EngineOptions
 
 ROOT = Path(__file__).parent.parent
 DOCKERFILE = (ROOT / "Dockerfile").read_text()
 PYPROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
-PACKAGES = PYPROJECT["tool"]["hatch"]["build"]["targets"]["wheel"]["packages"]
+FOLDERS = "app", "registry", "training"
 RESET = object()
 
 
@@ -48,43 +48,59 @@ def instructions(target):
     return ("" if ":" in parent else instructions(parent)) + body
 
 
-@pytest.fixture(scope="module")
-def unpacked_wheel(tmp_path_factory):
+@pytest.fixture(scope="module", params=["links", "no links"])
+def unpacked_wheel(request, tmp_path_factory):
     """Built from only what .dockerignore lets through, as it is in the image."""
     folder = tmp_path_factory.mktemp("wheel")
     source = folder / "source"
     source.mkdir()
     for name in re.findall(r"^!(.+)", (ROOT / ".dockerignore").read_text(), re.M):
-        (shutil.copytree if (ROOT / name).is_dir() else shutil.copy)(ROOT / name, source / name)
-    build = [sys.executable, "-m", "pip", "wheel", "--quiet", "--no-deps", "-w", folder, source]
-    subprocess.run(build, check=True, timeout=300)
+        if (ROOT / name).is_dir():
+            shutil.copytree(ROOT / name, source / name, symlinks=True)
+        else:
+            shutil.copy(ROOT / name, source / name)
+    for name in FOLDERS if request.param == "no links" else ():
+        (source / "polyvote" / name).unlink()
+        (source / "polyvote" / name).write_text(f"../{name}")  # as git checks one out on Windows
+    build = [sys.executable, "-m", "hatchling", "build", "--target", "wheel", "--directory", folder]
+    subprocess.run(build, cwd=source, check=True, timeout=300)
     with zipfile.ZipFile(next(folder.glob("*.whl"))) as wheel:
         wheel.extractall(folder / "site")
     return folder / "site"
 
 
-def test_the_wheel_holds_every_file_of_the_packages(unpacked_wheel):
-    def files(root):
-        found = (path for package in PACKAGES for path in (root / package).rglob("*"))
-        return {p.relative_to(root) for p in found if p.is_file() and p.suffix != ".pyc"}
+def test_the_wheel_installs_one_name_with_every_file(unpacked_wheel):
+    def files(package):
+        walked = os.walk(package, followlinks=True)
+        found = (Path(folder, name) for folder, _, names in walked for name in names)
+        return {path.relative_to(package) for path in found if path.suffix != ".pyc"}
 
-    assert Path("registry/migrations/env.py") in files(unpacked_wheel)
-    assert files(unpacked_wheel) == files(ROOT)
+    assert [p.name for p in unpacked_wheel.iterdir() if p.suffix != ".dist-info"] == ["polyvote"]
+    assert Path("registry/migrations/env.py") in files(unpacked_wheel / "polyvote")
+    assert files(unpacked_wheel / "polyvote") == files(ROOT / "polyvote")
 
 
-def test_the_wheel_creates_a_registry_outside_the_checkout(unpacked_wheel, tmp_path):
-    script = (
-        "import pathlib, registry; "
-        "print(registry.__file__); "
-        "print(len(registry.Registry(pathlib.Path('home').absolute()).names()))"
-    )
-    output = subprocess.check_output(
-        [sys.executable, "-c", script],
-        cwd=tmp_path,
-        env={**os.environ, "PYTHONPATH": str(unpacked_wheel)},
-        text=True,
-    )
-    assert output.splitlines() == [str(unpacked_wheel / "registry" / "__init__.py"), "0"]
+def test_the_wheel_works_beside_a_users_own_app(unpacked_wheel, tmp_path):
+    def run(*arguments):
+        environment = os.environ | {"PYTHONPATH": str(unpacked_wheel)}
+        command = [sys.executable, *arguments]
+        return subprocess.check_output(command, cwd=tmp_path, env=environment, text=True).strip()
+
+    for name in FOLDERS:
+        (tmp_path / f"{name}.py").write_text("raise SystemExit('not ours')")
+    found = run("-c", "import polyvote.app; print(polyvote.app.__file__)")
+    assert found == str(unpacked_wheel / "polyvote" / "app" / "__init__.py")
+    assert json.loads(run("-m", "polyvote", "ensembles", "list", "--json")) == {"ensembles": []}
+
+
+def test_a_checkouts_install_has_one_name_too(tmp_path):
+    script = f"import importlib.util as u; print([n for n in {FOLDERS} if u.find_spec(n)])"
+    assert subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path).strip() == b"[]"
+
+
+def test_the_version_is_the_newest_in_the_changelog(cli):
+    newest = re.search(r"^## (.+)", (ROOT / "CHANGELOG.md").read_text(), re.M)[1]
+    assert cli("--version").out == f"polyvote {newest}\n"
 
 
 @pytest.mark.parametrize("extra", ["cpu", "gpu", "train", "ray", "postgres", "s3"])

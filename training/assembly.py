@@ -4,14 +4,14 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from polyvote.arrays import Pixels
-from polyvote.fitting import fit_version
-from polyvote.manifest import Bundle, Manifest, TrainingRecord
-from polyvote.probes import choose_probes, save_probes
-from polyvote.provenance import Provenance
-from training.datasets.splits import SET_ASIDE, Part
-from training.material import Material
-from training.workspace import Finished, Workspace
+from polyvote.common.arrays import Pixels
+from polyvote.models.fitting import fit_version
+from polyvote.models.gate import choose_probes, save_probes
+from polyvote.models.manifest import Bundle, Manifest, TrainingRecord
+from polyvote.models.provenance import Provenance
+from polyvote.training.datasets.splits import SET_ASIDE, Part
+from polyvote.training.material import Material
+from polyvote.training.workspace import Finished, Workspace
 
 
 def assemble(

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from polyvote.system.machine import allot, usable_cores
+from polyvote.common.machine import allot, usable_cores
 
 
 def openmp_threads() -> int | None:

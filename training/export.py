@@ -9,14 +9,14 @@ import numpy as np
 import onnx
 import torch
 
-from polyvote.arrays import Probabilities
+from polyvote.common.arrays import Probabilities
+from polyvote.common.errors import TrainingError
+from polyvote.common.files import atomic_write
 from polyvote.engines.choice import REFERENCE_OPTIONS
-from polyvote.ensemble import Ensemble
-from polyvote.errors import TrainingError
-from polyvote.graphs.check import METADATA_KEY, Embedded
-from polyvote.manifest import Bundle, Manifest, Member
-from polyvote.replies import Failure
-from polyvote.system.atomic import atomic_write
+from polyvote.exchange.onnx_check import METADATA_KEY, Embedded
+from polyvote.inference.ensemble import Ensemble
+from polyvote.inference.replies import Failure
+from polyvote.models.manifest import Bundle, Manifest, Member
 
 
 def export_onnx(network: torch.nn.Module, description: Embedded, path: Path) -> None:

@@ -5,9 +5,9 @@ from typing import Literal
 
 import torch
 
-from polyvote.errors import EngineError
-from polyvote.options import Device
-from polyvote.system.machine import keep_freed_memory, usable_cores
+from polyvote.common.errors import EngineError
+from polyvote.common.machine import keep_freed_memory, usable_cores
+from polyvote.common.options import Device
 
 
 @dataclass(frozen=True)

@@ -9,24 +9,24 @@ from pathlib import Path
 
 import numpy as np
 
-from polyvote.arrays import Pixels
-from polyvote.ensemble import Ensemble
-from polyvote.errors import DataError, ImageError
-from polyvote.files import read_file
-from polyvote.fitting import Answered
-from polyvote.hashes import hash_bytes, hash_pixels
-from polyvote.manifest import Bundle
-from polyvote.preprocessing import Preprocessing
-from polyvote.provenance import Provenance, Used
-from polyvote.quality.scoring import Scores, score
-from polyvote.question import Question
-from polyvote.replies import Failure
-from polyvote.system.threads import map_ahead
-from registry import Registry
-from training.datasets import Sample, list_samples
-from training.datasets.decoding import Image
-from training.datasets.splits import SET_ASIDE, halve
-from training.progress import Progress
+from polyvote.common.arrays import Pixels
+from polyvote.common.concurrency import map_ahead
+from polyvote.common.errors import DataError, ImageError
+from polyvote.common.files import hash_bytes, hash_pixels
+from polyvote.evaluation.scoring import Scores, score
+from polyvote.images.inputs import read_file
+from polyvote.images.preprocessing import Preprocessing
+from polyvote.inference.ensemble import Ensemble
+from polyvote.inference.options import PredictOptions
+from polyvote.inference.replies import Failure
+from polyvote.models.fitting import LabelledOutputs
+from polyvote.models.manifest import Bundle
+from polyvote.models.provenance import Provenance, Used
+from polyvote.registry import Registry
+from polyvote.training.datasets import Sample, list_samples
+from polyvote.training.datasets.decoding import Image
+from polyvote.training.datasets.splits import SET_ASIDE, halve
+from polyvote.training.progress import Progress
 
 # More add little but time, and with many classes, gigabytes.
 _MOST_IMAGES, _MOST_PROBABILITIES = 10_000, 40_000_000
@@ -73,7 +73,7 @@ def score_holdout(
     ensemble: Ensemble,
     samples: Sequence[Sample],
     used: Provenance,
-    question: Question,
+    question: PredictOptions,
     progress: Progress,
     most: float = np.inf,
 ) -> Holdout:
@@ -131,7 +131,7 @@ def _file_hash(sample: Sample) -> str:
 
 @dataclass(frozen=True)
 class RefitData:
-    parts: dict[str, Answered]  # tuning and check
+    parts: dict[str, LabelledOutputs]  # tuning and check
     images: dict[str, list[Image]]
     costs_ms: list[float]  # each member's time for an image, with every core busy
     left_out: int
@@ -172,7 +172,7 @@ def gather_refit_data(
     )
     # Everything is fitted afresh, so the earlier tuning and check images may serve again.
     used = Provenance(learned | _as_used(ensemble, barred, progress), Used())
-    holdout = score_holdout(ensemble, samples, used, Question(), progress, most)
+    holdout = score_holdout(ensemble, samples, used, PredictOptions(), progress, most)
     scores = holdout.scores
     images = [
         Image(sample, *hashes, slot=row)
@@ -186,7 +186,8 @@ def gather_refit_data(
     rows = {part: [image.slot for image in found] for part, found in parts.items()}
     return RefitData(
         parts={
-            part: Answered(scores.members[:, at], scores.targets[at]) for part, at in rows.items()
+            part: LabelledOutputs(scores.members[:, at], scores.targets[at])
+            for part, at in rows.items()
         },
         images=parts,
         costs_ms=scores.costs_ms.tolist(),
@@ -198,7 +199,7 @@ def gather_refit_data(
 
 def _as_used(ensemble: Ensemble, samples: Sequence[Sample], progress: Progress) -> Used:
     hashes = set()
-    decoded = map_ahead(lambda sample: ensemble.decode(sample.path, Question())[0], samples)
+    decoded = map_ahead(lambda sample: ensemble.decode(sample.path, PredictOptions())[0], samples)
     for done, image in enumerate(decoded, 1):
         progress.update("Reading the images to leave out", done, len(samples))
         if isinstance(image, tuple):

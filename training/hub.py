@@ -9,17 +9,17 @@ import timm
 import torch
 from timm.data import ImageNetInfo, infer_imagenet_subset  # type: ignore[attr-defined]
 
-from polyvote.arrays import softmax
-from polyvote.errors import InvalidInputError
-from polyvote.graphs.check import Embedded
-from polyvote.hashes import hash_file
-from polyvote.manifest import Member
-from polyvote.preprocessing import Preprocessing
-from polyvote.previews import as_png
-from polyvote.probes import synthetic_probes
-from training.export import check_export, export_onnx
-from training.networks import Blueprint
-from training.recipes import Settings
+from polyvote.common.arrays import softmax
+from polyvote.common.errors import InvalidInputError
+from polyvote.common.files import hash_file
+from polyvote.exchange.onnx_check import Embedded
+from polyvote.images.inputs import as_png
+from polyvote.images.preprocessing import Preprocessing
+from polyvote.models.gate import synthetic_probes
+from polyvote.models.manifest import Member
+from polyvote.training.export import check_export, export_onnx
+from polyvote.training.networks import Blueprint
+from polyvote.training.recipes import Settings
 
 
 def export_from_hub(repository: str, folder: Path) -> Path:

@@ -6,8 +6,8 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from polyvote.arrays import Indices
-from training.datasets import Dataset
+from polyvote.common.arrays import Indices
+from polyvote.training.datasets import Dataset
 
 Levels = NDArray[np.uint8] | NDArray[np.float32]
 """Images [n, height, width, 3] on a scale of 0 to 255. Floats may stray outside it."""

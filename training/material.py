@@ -9,15 +9,15 @@ from typing import get_args
 
 import numpy as np
 
-from polyvote.arrays import Indices, Probabilities
-from polyvote.files import read_file
-from polyvote.fitting import Answered
+from polyvote.common.arrays import Indices, Probabilities
 from polyvote.images import Reading
-from polyvote.preprocessing import Preprocessing
-from training.datasets import Dataset, Listing, Part, prepare
-from training.datasets.wording import some
-from training.imageset import Subset
-from training.progress import Progress
+from polyvote.images.inputs import read_file
+from polyvote.images.preprocessing import Preprocessing
+from polyvote.models.fitting import LabelledOutputs
+from polyvote.training.datasets import Dataset, Listing, Part, prepare
+from polyvote.training.datasets.wording import some
+from polyvote.training.imageset import Subset
+from polyvote.training.progress import Progress
 
 HELD_OUT: tuple[Part, ...] = ("tuning", "check", "test")
 _PARITY_IMAGES = 6
@@ -69,11 +69,11 @@ class Material:
             for i in self.parts["train"]
         ]
 
-    def by_part(self, held_out: Iterable[Probabilities]) -> dict[str, Answered]:
+    def by_part(self, held_out: Iterable[Probabilities]) -> dict[str, LabelledOutputs]:
         ends = np.cumsum([len(self.parts[part]) for part in HELD_OUT])
         answers = np.split(np.stack(list(held_out)), ends[:-1], axis=1)
         return {
-            part: Answered(own, self.dataset.targets[self.parts[part]])
+            part: LabelledOutputs(own, self.dataset.targets[self.parts[part]])
             for part, own in zip(HELD_OUT, answers, strict=True)
         }
 

@@ -7,24 +7,23 @@ from pathlib import Path
 
 import numpy as np
 
-from polyvote.arrays import Pixels
-from polyvote.calibration import MOST_CHECK_IMAGES
-from polyvote.ensemble import Ensemble
-from polyvote.fitting import Answered, fit_version
-from polyvote.manifest import Bundle, Manifest
-from polyvote.names import Reference
-from polyvote.options import EngineOptions, Mode
-from polyvote.probes import choose_probes, save_probes
-from polyvote.provenance import Provenance
-from polyvote.quality.pruning import Size, members_to_keep, rank_sizes
-from polyvote.record import Record
-from polyvote.replies import Failure
-from polyvote.variants import Variant
-from registry import Registry
-from training.datasets.splits import SET_ASIDE
-from training.holdout import RefitData, find_provenance, gather_refit_data
-from training.progress import Progress
-from training.quantising import attach_int8
+from polyvote.common.arrays import Pixels
+from polyvote.common.options import EngineOptions, Mode
+from polyvote.common.records import Record, Reference
+from polyvote.ensembling.calibration import MOST_CHECK_IMAGES
+from polyvote.evaluation.pruning import Size, members_to_keep, rank_sizes
+from polyvote.inference.ensemble import Ensemble
+from polyvote.inference.replies import Failure
+from polyvote.models.fitting import LabelledOutputs, fit_version
+from polyvote.models.gate import choose_probes, save_probes
+from polyvote.models.manifest import Bundle, Manifest
+from polyvote.models.provenance import Provenance
+from polyvote.models.variants import Variant
+from polyvote.registry import Registry
+from polyvote.training.datasets.splits import SET_ASIDE
+from polyvote.training.holdout import RefitData, find_provenance, gather_refit_data
+from polyvote.training.progress import Progress
+from polyvote.training.quantising import attach_int8
 
 
 @dataclass(frozen=True)
@@ -123,5 +122,5 @@ def _refit(source: Manifest, unseen: RefitData, wishes: Wishes) -> tuple[list[Si
     bare = Manifest(
         name=source.name, labels=source.labels, members=members, training=source.training
     )
-    own = {name: Answered(part.members[kept], part.targets) for name, part in parts.items()}
+    own = {name: LabelledOutputs(part.members[kept], part.targets) for name, part in parts.items()}
     return sizes, fit_version(bare, own, source.fusion.rule, mode)

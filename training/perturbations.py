@@ -10,8 +10,8 @@ from numpy.random import Generator
 from scipy.fft import dctn, idctn
 from torch import nn
 
-from polyvote.arrays import Floats
-from polyvote.errors import InvalidInputError
+from polyvote.common.arrays import Floats
+from polyvote.common.errors import InvalidInputError
 
 Perturbation = Callable[[Floats, Generator], Floats]
 

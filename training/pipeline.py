@@ -7,30 +7,30 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, cast
 
+from polyvote.common.files import hash_bytes
+from polyvote.common.records import check_name
 from polyvote.engines import REFERENCE
-from polyvote.gate import MIN_IMAGES
-from polyvote.hashes import hash_bytes
 from polyvote.images import Reading
-from polyvote.manifest import Bundle, Manifest, TrainingRecord
-from polyvote.names import check_name
-from registry import Registry, storage_errors
-from training.assembly import assemble, probes
-from training.cores import limited_cores
-from training.datasets import Listing, Part, list_samples
-from training.datasets.splits import SET_ASIDE
-from training.hardware import Hardware
-from training.material import Intake, Material, open_material
-from training.plans import Planned, plan_networks
-from training.progress import Progress
-from training.quantising import attach_int8
-from training.recipes import Recipe
-from training.repeating import repeating_flags, settings_as_trained
-from training.scheduling.budget import Budget
-from training.scheduling.costs import Costs
-from training.scheduling.crew import Where, hire
-from training.scheduling.making import Making
-from training.trainer import Blueprints, Trainer
-from training.workspace import Finished, Workspace, open_workspace
+from polyvote.models.gate import MIN_IMAGES
+from polyvote.models.manifest import Bundle, Manifest, TrainingRecord
+from polyvote.registry import Registry, storage_errors
+from polyvote.training.assembly import assemble, probes
+from polyvote.training.cores import limited_cores
+from polyvote.training.datasets import Listing, Part, list_samples
+from polyvote.training.datasets.splits import SET_ASIDE
+from polyvote.training.hardware import Hardware
+from polyvote.training.material import Intake, Material, open_material
+from polyvote.training.plans import Planned, plan_networks
+from polyvote.training.progress import Progress
+from polyvote.training.quantising import attach_int8
+from polyvote.training.recipes import Recipe
+from polyvote.training.repeating import repeating_flags, settings_as_trained
+from polyvote.training.scheduling.budget import Budget
+from polyvote.training.scheduling.costs import Costs
+from polyvote.training.scheduling.crew import Where, hire
+from polyvote.training.scheduling.making import Making
+from polyvote.training.trainer import Blueprints, Trainer
+from polyvote.training.workspace import Finished, Workspace, open_workspace
 
 _INT8_SHARE = 0.1  # of a time limit, at most
 

@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from polyvote.errors import InvalidInputError
-from polyvote.limits import MAX_MEMBERS
-from training.augmentations import growth
-from training.recipes import ORIGINAL_PEP, Recipe, Settings
+from polyvote.common.errors import InvalidInputError
+from polyvote.common.options import MAX_MEMBERS
+from polyvote.training.augmentations import growth
+from polyvote.training.recipes import ORIGINAL_PEP, Recipe, Settings
 
 
 @dataclass(frozen=True)

@@ -15,13 +15,13 @@ from pydantic import (
     model_validator,
 )
 
-from polyvote.errors import InvalidInputError
-from polyvote.fusion import RULES
-from polyvote.limits import MAX_INPUT_SIDE, MAX_MEMBERS
-from polyvote.record import Record, validating
-from training.activations import ACTIVATIONS
-from training.augmentations import AUGMENTATIONS
-from training.perturbations import PERTURBATIONS
+from polyvote.common.errors import InvalidInputError
+from polyvote.common.options import MAX_INPUT_SIDE, MAX_MEMBERS
+from polyvote.common.records import Record, validating
+from polyvote.ensembling.fusion import RULES
+from polyvote.training.activations import ACTIVATIONS
+from polyvote.training.augmentations import AUGMENTATIONS
+from polyvote.training.perturbations import PERTURBATIONS
 
 BUILT_IN = {
     path.stem: path for path in sorted(Path(__file__).with_name("recipe_files").glob("*.toml"))

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from training.plans import Planned
-from training.recipes import Recipe
-from training.workspace import Facts
+from polyvote.training.plans import Planned
+from polyvote.training.recipes import Recipe
+from polyvote.training.workspace import Facts
 
 
 def settings_as_trained(recipe: Recipe, made: dict[Planned, Facts]) -> dict[str, Any]:

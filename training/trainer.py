@@ -12,25 +12,25 @@ import numpy as np
 from safetensors.torch import load_file
 from torch import nn
 
-from polyvote.arrays import Indices
-from polyvote.errors import TrainingError
-from polyvote.graphs.check import Embedded
-from polyvote.hashes import hash_bytes, hash_file
-from polyvote.manifest import Member
-from polyvote.preprocessing import Preprocessing
-from polyvote.quality.metrics import log_loss
-from training.export import check_export, export_onnx
-from training.hardware import Hardware
-from training.loop.batches import Feed
-from training.loop.centring import centred_head
-from training.loop.epochs import DivergedError, Fitted, Length, fit, predict
-from training.loop.resident import training_feed
-from training.material import Material
-from training.networks import Blueprint, last_frozen_layer
-from training.perturbations import add_kernel_noise, can_perturb, perturb, search_sigma
-from training.plans import Planned
-from training.recipes import ORIGINAL_PEP, Settings
-from training.workspace import Facts, Finished, Workspace
+from polyvote.common.arrays import Indices
+from polyvote.common.errors import TrainingError
+from polyvote.common.files import hash_bytes, hash_file
+from polyvote.ensembling.metrics import log_loss
+from polyvote.exchange.onnx_check import Embedded
+from polyvote.images.preprocessing import Preprocessing
+from polyvote.models.manifest import Member
+from polyvote.training.export import check_export, export_onnx
+from polyvote.training.hardware import Hardware
+from polyvote.training.loop.batches import Feed
+from polyvote.training.loop.centring import centred_head
+from polyvote.training.loop.epochs import DivergedError, Fitted, Length, fit, predict
+from polyvote.training.loop.resident import training_feed
+from polyvote.training.material import Material
+from polyvote.training.networks import Blueprint, last_frozen_layer
+from polyvote.training.perturbations import add_kernel_noise, can_perturb, perturb, search_sigma
+from polyvote.training.plans import Planned
+from polyvote.training.recipes import ORIGINAL_PEP, Settings
+from polyvote.training.workspace import Facts, Finished, Workspace
 
 _SIGMA_SEARCH_COPIES = 5
 _RATES_TO_TRY = 1, 0.3, 0.1

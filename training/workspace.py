@@ -12,12 +12,11 @@ from filelock import FileLock, Timeout
 from pydantic import JsonValue
 from torch import Tensor
 
-from polyvote.arrays import Probabilities
-from polyvote.hashes import hash_bytes, hash_file
-from polyvote.manifest import Member
-from polyvote.record import Record
-from polyvote.system.atomic import atomic_write
-from training.progress import Progress
+from polyvote.common.arrays import Probabilities
+from polyvote.common.files import atomic_write, hash_bytes, hash_file
+from polyvote.common.records import Record
+from polyvote.models.manifest import Member
+from polyvote.training.progress import Progress
 
 
 class Facts(Record):

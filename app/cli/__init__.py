@@ -2,13 +2,24 @@
 
 import sys
 from collections.abc import Callable
+from typing import Annotated
 
 import typer
 
-from app.cli import compare, demo, ensembles, evaluate, models, optimize, predict, serve, train
-from app.cli.flags import with_flags
-from app.cli.output import say
-from polyvote.errors import PolyvoteError
+from polyvote.app.cli import (
+    compare,
+    demo,
+    ensembles,
+    evaluate,
+    models,
+    optimize,
+    predict,
+    serve,
+    train,
+)
+from polyvote.app.cli.flags import with_flags
+from polyvote.app.cli.output import say
+from polyvote.common.errors import PolyvoteError
 
 cli = typer.Typer(
     help="Turn a folder of labelled images into an ensemble of CNNs, and serve it.",
@@ -31,6 +42,28 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "token": serve.token,
     "demo": demo.demo,
 }
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        print(f"polyvote {version('polyvote')}")
+        raise typer.Exit
+
+
+@cli.callback()
+def _global_options(
+    version: Annotated[
+        bool,
+        typer.Option(
+            "--version", callback=_print_version, is_eager=True, help="Print the version."
+        ),
+    ] = False,
+) -> None:
+    pass
+
+
 for name, command in COMMANDS.items():
     cli.command(name)(with_flags(command))
 cli.add_typer(ensembles.commands, name="ensembles")

@@ -3,18 +3,17 @@
 from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING
 
-from app.cli.output import (
+from polyvote.app.cli.output import (
     say,
 )
-from app.parsing import parse_range
-from app.settings import Home
-from polyvote.limits import DEFAULT_COVERAGE, MAX_PIXELS
-from polyvote.options import EngineOptions, Mode, setting
+from polyvote.app.parsing import parse_range
+from polyvote.app.settings import Home
+from polyvote.common.options import DEFAULT_COVERAGE, MAX_PIXELS, EngineOptions, Mode, setting
 
 if TYPE_CHECKING:
-    from polyvote.ensemble import Ensemble
-    from polyvote.manifest import Bundle
-    from polyvote.question import Question
+    from polyvote.inference.ensemble import Ensemble
+    from polyvote.inference.options import PredictOptions
+    from polyvote.models.manifest import Bundle
 
 
 @dataclass(frozen=True)
@@ -30,25 +29,25 @@ class QuestionFlags:
     calibrate: bool = setting(True, "Apply the version's calibration.")
     max_pixels: int = setting(MAX_PIXELS, "Pixels in one image.", min=1)
 
-    def question(self, top_k: int | None = None) -> "Question":
-        from polyvote.question import Question
+    def question(self, top_k: int | None = None) -> "PredictOptions":
+        from polyvote.inference.options import PredictOptions
 
         chosen = asdict(self)
         chosen["intensity_range"] = parse_range(self.intensity_range)
-        return Question(top_k=top_k, **chosen)
+        return PredictOptions(top_k=top_k, **chosen)
 
 
 def load_ensemble(
-    version: str, question: "Question", options: EngineOptions, home: Home
+    version: str, question: "PredictOptions", options: EngineOptions, home: Home
 ) -> tuple["Ensemble", "Bundle"]:
-    from polyvote.answers import Judge
-    from polyvote.ensemble import Ensemble
-    from polyvote.names import Reference
+    from polyvote.common.records import Reference
+    from polyvote.inference.ensemble import Ensemble
+    from polyvote.inference.postprocessing import Postprocessor
 
     registry = home.registry()
     bundle = registry.resolve(Reference.parse(version)).bundle
     question.check(bundle.manifest)
-    if note := Judge(bundle.manifest, question).assurance.note:
+    if note := Postprocessor(bundle.manifest, question).calibration_status.note:
         say(f"There are no prediction sets: {note}.")
     say(f"Loading {bundle.manifest.reference}; the first time, this includes a trial of engines.")
     ensemble = Ensemble(bundle, options, registry.home)

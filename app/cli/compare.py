@@ -8,13 +8,19 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from app.cli.flags import Csv, Json, Report, check_report, one_format
-from app.cli.output import ProgressDisplay, print_json, print_table, say, spreadsheet_text
-from app.cli.training_flags import RECIPES, DataFlags, RecipeChanges, RunFlags, require_training
-from app.settings import Home
+from polyvote.app.cli.flags import Csv, Json, Report, check_report, one_format
+from polyvote.app.cli.output import ProgressDisplay, print_json, print_table, say, spreadsheet_text
+from polyvote.app.cli.training_flags import (
+    RECIPES,
+    DataFlags,
+    RecipeChanges,
+    RunFlags,
+    require_training,
+)
+from polyvote.app.settings import Home
 
 if TYPE_CHECKING:
-    from training.comparison import Comparison
+    from polyvote.training.comparison import Comparison
 
 _COLUMNS = ["result", "data", "recipe", "fusion", "members", "networks", "images", "seconds"]
 _COLUMNS += ["accuracy", "euc", "against", "difference", "low", "high", "p_value"]
@@ -37,9 +43,9 @@ def compare(
     one_format(as_json, as_csv)
     check_report(report)
     require_training()
-    from training import comparison
-    from training.material import Intake
-    from training.recipes import find_recipe
+    from polyvote.training import comparison
+    from polyvote.training.material import Intake
+    from polyvote.training.recipes import find_recipe
 
     recipes = [find_recipe(name, **changes.given()) for name in recipe]
     contest = comparison.Contest(data, recipes, folds, fold or [], run.seed, run.where())
@@ -54,9 +60,9 @@ def compare(
     else:
         _print_tables(found)
     if report:
-        from app.reports import write_report
+        from polyvote.app.reports import write_report
 
-        write_report(list(comparison.gather_evidence(trials)), report, found)
+        write_report(list(comparison.gather_report_data(trials)), report, found)
         say(f"Wrote {report}.")
 
 

@@ -4,11 +4,11 @@ import dataclasses
 import shlex
 import sys
 
-from app.cli.output import ProgressDisplay, report_new_version
-from app.cli.serve import serve
-from app.cli.training_flags import require_training
-from app.settings import ClusterSettings, Home, Limits, ServerSettings
-from polyvote.options import EngineOptions
+from polyvote.app.cli.output import ProgressDisplay, report_new_version
+from polyvote.app.cli.serve import serve
+from polyvote.app.cli.training_flags import require_training
+from polyvote.app.settings import ClusterSettings, Home, Limits, ServerSettings
+from polyvote.common.options import EngineOptions
 
 _NAME = "demo-digits"
 _CHANGES = {
@@ -27,11 +27,11 @@ _CHANGES = {
 def demo(settings: ServerSettings, options: EngineOptions, home: Home) -> None:
     """Train a small ensemble on handwritten digits, unless that is done already, and serve it."""
     require_training()
-    from app.credentials import credentials_for
-    from training import pipeline
-    from training.digits import write_digits
-    from training.recipes import find_recipe
-    from training.scheduling.crew import Where
+    from polyvote.app.credentials import credentials_for
+    from polyvote.training import pipeline
+    from polyvote.training.digits import write_digits
+    from polyvote.training.recipes import find_recipe
+    from polyvote.training.scheduling.crew import Where
 
     registry = home.registry()
     data = registry.home / _NAME

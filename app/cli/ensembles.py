@@ -5,14 +5,14 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from app.cli.flags import Json, Version, with_flags
-from app.cli.output import print_json, print_metrics, print_table, printable, say
-from app.settings import Home
-from polyvote.errors import InvalidInputError
-from polyvote.options import EngineOptions
+from polyvote.app.cli.flags import Json, Version, with_flags
+from polyvote.app.cli.output import print_json, print_metrics, print_table, printable, say
+from polyvote.app.settings import Home
+from polyvote.common.errors import InvalidInputError
+from polyvote.common.options import EngineOptions
 
 if TYPE_CHECKING:
-    from registry import AbandonedRun, Registry
+    from polyvote.registry import AbandonedRun, Registry
 
 _UNTRIED = "in the fastest precision that passes a trial, which its first load here makes"
 
@@ -34,8 +34,8 @@ commands = typer.Typer(help="List, describe, promote, roll back and delete.", no
 @with_flags
 def list_ensembles(home: Home, as_json: Json = False) -> None:
     """List every version of every ensemble."""
-    from app.summaries import summarise
-    from registry import HOW_TO_TRAIN
+    from polyvote.app.summaries import summarise
+    from polyvote.registry import HOW_TO_TRAIN
 
     registry = home.registry()
     summaries = [summarise(entry) for entry in registry.describe_all()]
@@ -61,7 +61,7 @@ def list_ensembles(home: Home, as_json: Json = False) -> None:
 
 
 def report_abandoned_runs(home: Path) -> list["AbandonedRun"]:
-    from registry import abandoned_runs
+    from polyvote.registry import abandoned_runs
 
     runs = abandoned_runs(home)
     for run in runs:
@@ -77,8 +77,8 @@ def report_abandoned_runs(home: Path) -> list["AbandonedRun"]:
 @with_flags
 def show(version: Version, home: Home, as_json: Json = False) -> None:
     """Describe one version, and how its ensemble's aliases have moved."""
+    from polyvote.common.records import Reference
     from polyvote.engines.choice import remembered_plan
-    from polyvote.names import Reference
 
     registry = home.registry()
     bundle = registry.look_up(Reference.parse(version)).bundle
@@ -92,7 +92,7 @@ def show(version: Version, home: Home, as_json: Json = False) -> None:
     print(f"With default settings it runs {f'with {choice.plan}' if choice else _UNTRIED}.")
     for variant in bundle.variants.values():
         print(printable(f"Variant {variant}."))
-    if found := manifest.stopping and manifest.stopping.confirmation:
+    if found := manifest.early_exit and manifest.early_exit.confirmation:
         print(
             f"Adaptive mode asked {found.mean_voters:.2f} members on average, and kept "
             f"{found.agreement:.1%} of the labels of {found.images:,} check images."
@@ -178,7 +178,7 @@ def unalias(name: str, alias: str, home: Home) -> None:
 
 def _name_and_number(registry: "Registry", text: str, number: int | None) -> tuple[str, int | None]:
     """Here a bare name picks no version, where elsewhere it means the live one."""
-    from polyvote.names import Reference, check_name
+    from polyvote.common.records import Reference, check_name
 
     if "@" in text and number:
         raise InvalidInputError("give the version once: NAME@VERSION, or NAME VERSION")
@@ -197,7 +197,7 @@ def _move(
     as_json: bool,
 ) -> None:
     """With no number, go back to the version before."""
-    from polyvote.names import Reference
+    from polyvote.common.records import Reference
 
     registry.expect_alias(name, alias, expected)
     rollback, number = number is None, number or registry.rollback_target(name, alias)

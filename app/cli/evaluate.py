@@ -2,21 +2,21 @@
 
 from typing import TYPE_CHECKING
 
-from app.cli.asking import QuestionFlags, load_ensemble
-from app.cli.flags import Data, Json, Report, Version, check_report
-from app.cli.output import (
+from polyvote.app.cli.asking import QuestionFlags, load_ensemble
+from polyvote.app.cli.flags import Data, Json, Report, Version, check_report
+from polyvote.app.cli.output import (
     ProgressDisplay,
     print_json,
     print_metrics,
     say,
     warn_of_unrecorded,
 )
-from app.settings import Home
-from polyvote.options import EngineOptions
+from polyvote.app.settings import Home
+from polyvote.common.options import EngineOptions
 
 if TYPE_CHECKING:
-    from polyvote.manifest import Manifest
-    from training.holdout import NothingLeftError
+    from polyvote.models.manifest import Manifest
+    from polyvote.training.holdout import NothingLeftError
 
 
 def evaluate(
@@ -29,9 +29,9 @@ def evaluate(
     as_json: Json = False,
 ) -> None:
     """Measure a version on labelled images, leaving out all that it has used."""
-    from polyvote.quality import evaluation
-    from training import holdout
-    from training.datasets import list_samples
+    from polyvote.evaluation import results
+    from polyvote.training import holdout
+    from polyvote.training.datasets import list_samples
 
     check_report(report)
     listing = list_samples(data)
@@ -47,7 +47,7 @@ def evaluate(
     except holdout.NothingLeftError as nothing:
         return _report_nothing(nothing, bundle.manifest, as_json)
     scores = found.scores
-    result = evaluation.evaluate(ensemble, scores, found.left_out, flags.question())
+    result = results.evaluate(ensemble, scores, found.left_out, flags.question())
     if result.left_out:
         say(holdout.describe_left_out(found.left_out))
     warn_of_unrecorded(result.unrecorded_members)
@@ -69,11 +69,11 @@ def evaluate(
         if result.mode == "adaptive":
             print(f"In adaptive mode, {result.mean_voters:.2f} members voted on an average image.")
     if report:
-        from app.reports import write_report
+        from polyvote.app.reports import write_report
 
         paths = [sample.path for sample in found.samples]
         write_report(
-            [evaluation.gather_evidence(ensemble, scores, paths, flags.question())], report
+            [results.gather_report_data(ensemble, scores, paths, flags.question())], report
         )
         say(f"Wrote {report}.")
     return None

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 import typer
 
-from polyvote.errors import InvalidInputError
+from polyvote.common.errors import InvalidInputError
 
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Csv = Annotated[bool, typer.Option("--csv", help="Print CSV.")]

@@ -5,12 +5,12 @@ from typing import Annotated
 
 import typer
 
-from app.cli.flags import Json, Promote, Version
-from app.cli.output import report_new_version, say
-from app.cli.training_flags import require_training
-from app.parsing import parse_stated
-from app.settings import Home
-from polyvote.errors import InvalidInputError
+from polyvote.app.cli.flags import Json, Promote, Version
+from polyvote.app.cli.output import report_new_version, say
+from polyvote.app.cli.training_flags import require_training
+from polyvote.app.parsing import parse_stated
+from polyvote.app.settings import Home
+from polyvote.common.errors import InvalidInputError
 
 _HUB = "hf:"
 
@@ -42,8 +42,8 @@ def import_models(
     as_json: Json = False,
 ) -> None:
     """Register models as one version. If the first is from the hub, NAME may be left out."""
+    from polyvote.common.records import check_name
     from polyvote.exchange.importing import gather
-    from polyvote.names import check_name
 
     stated = parse_stated(labels, size, mean, std, resampling)
     name, models = (
@@ -63,7 +63,7 @@ def _fetch(model: str, folder: Path) -> Path:
     if not model.startswith(_HUB):
         return Path(model)
     require_training()
-    from training.hub import export_from_hub
+    from polyvote.training.hub import export_from_hub
 
     say(f"Fetching {model}.")
     return export_from_hub(model.removeprefix(_HUB), folder)
@@ -81,8 +81,8 @@ def export(
     ] = False,
 ) -> None:
     """Write a version's manifest.json, members/*.onnx and model card to a folder."""
+    from polyvote.common.records import Reference
     from polyvote.exchange.exports import write_export, write_single_file
-    from polyvote.names import Reference
 
     bundle = home.registry().resolve(Reference.parse(version)).bundle
     if single_file and probes:

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from app.cli.flags import Json, Promote, Version
-from app.cli.output import (
+from polyvote.app.cli.flags import Json, Promote, Version
+from polyvote.app.cli.output import (
     ProgressDisplay,
     print_json,
     print_table,
@@ -16,11 +16,11 @@ from app.cli.output import (
     say,
     warn_of_unrecorded,
 )
-from app.settings import Home
-from polyvote.options import Device, EngineOptions, Mode, setting
+from polyvote.app.settings import Home
+from polyvote.common.options import Device, EngineOptions, Mode, setting
 
 if TYPE_CHECKING:
-    from polyvote.quality.pruning import Size
+    from polyvote.evaluation.pruning import Size
 
 
 @dataclass(frozen=True)
@@ -45,8 +45,8 @@ def optimize(
     as_json: Json = False,
 ) -> None:
     """Build a gated int8 variant, calibrate, fit adaptive mode, and weigh or prune members."""
-    from polyvote.names import Reference
-    from training.optimising import Wishes, optimise
+    from polyvote.common.records import Reference
+    from polyvote.training.optimising import Wishes, optimise
 
     registry, options = home.registry(), EngineOptions(flags.device)
     wishes = Wishes(flags.max_members, flags.budget_ms, flags.default_mode, flags.int8, promote)

@@ -7,12 +7,12 @@ from collections.abc import Iterable, Sequence
 from datetime import timedelta
 from typing import TYPE_CHECKING, Self
 
-from polyvote.errors import TrainingError
+from polyvote.common.errors import TrainingError
 
 if TYPE_CHECKING:
-    from polyvote.manifest import Manifest
-    from polyvote.quality.metrics import Metrics
-    from registry import Registry
+    from polyvote.ensembling.metrics import Metrics
+    from polyvote.models.manifest import Manifest
+    from polyvote.registry import Registry
 
 # File names and labels must not be able to steer the terminal.
 _CONTROL_CHARACTERS = {code: f"\\x{code:02x}" for code in (*range(32), *range(127, 160))}

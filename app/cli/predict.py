@@ -8,19 +8,19 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from app.cli.asking import QuestionFlags, load_ensemble
-from app.cli.flags import Csv, Json, Version, one_format
-from app.cli.output import (
+from polyvote.app.cli.asking import QuestionFlags, load_ensemble
+from polyvote.app.cli.flags import Csv, Json, Version, one_format
+from polyvote.app.cli.output import (
     printable,
     say,
     spreadsheet_text,
 )
-from app.settings import Home
-from polyvote.errors import NotFoundError
-from polyvote.options import EngineOptions
+from polyvote.app.settings import Home
+from polyvote.common.errors import NotFoundError
+from polyvote.common.options import EngineOptions
 
 if TYPE_CHECKING:
-    from polyvote.replies import Failure, Prediction
+    from polyvote.inference.replies import Failure, Prediction
 
 
 def predict(
@@ -36,9 +36,9 @@ def predict(
     as_csv: Csv = False,
 ) -> None:
     """Classify files and folders. Like the server, it fails only if no image could be read."""
-    from polyvote.replies import Failure, Timing
-    from polyvote.system.stopwatch import Stopwatch
-    from training.datasets import find_images
+    from polyvote.common.machine import Stopwatch
+    from polyvote.inference.replies import Failure, Timing
+    from polyvote.training.datasets import find_images
 
     one_format(as_json, as_csv)
     images, question = find_images(paths), flags.question(top_k if as_json else None)
@@ -69,7 +69,7 @@ def predict(
 
 
 def _print_lines(answers: Iterable["Prediction | Failure"]) -> None:
-    from polyvote.replies import Failure
+    from polyvote.inference.replies import Failure
 
     for answer in answers:
         if isinstance(answer, Failure):
@@ -80,7 +80,7 @@ def _print_lines(answers: Iterable["Prediction | Failure"]) -> None:
 
 
 def _print_csv(answers: Iterable["Prediction | Failure"], labels: Sequence[str]) -> None:
-    from polyvote.replies import Failure
+    from polyvote.inference.replies import Failure
 
     columns = ["filename", "label", "confidence", "agreement", "error"]
     # Text is quoted, so that it stays one cell where a spreadsheet splits at semicolons.

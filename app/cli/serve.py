@@ -6,13 +6,13 @@ import shlex
 
 import typer
 
-from app.cli.ensembles import report_abandoned_runs
-from app.cli.flags import Json
-from app.cli.output import print_json, print_table, say
-from app.parsing import parse_replicas
-from app.settings import ClusterSettings, Home, Limits, ServerSettings
-from polyvote.errors import InvalidInputError, StorageError
-from polyvote.options import EngineOptions
+from polyvote.app.cli.ensembles import report_abandoned_runs
+from polyvote.app.cli.flags import Json
+from polyvote.app.cli.output import print_json, print_table, say
+from polyvote.app.parsing import parse_replicas
+from polyvote.app.settings import ClusterSettings, Home, Limits, ServerSettings
+from polyvote.common.errors import InvalidInputError, StorageError
+from polyvote.common.options import EngineOptions
 
 
 def serve(
@@ -29,7 +29,7 @@ def serve(
         )
     if cluster.replicas:
         raise InvalidInputError("--replicas needs --ray; `--ray local` starts a cluster here")
-    from app.server.run import run_server
+    from polyvote.app.server.run import run_server
 
     return run_server(home.registry(), settings, options, limits)
 
@@ -42,11 +42,11 @@ def _serve_on_ray(
     limits: Limits,
     home: Home,
 ) -> None:
-    from app.credentials import credentials_for
-    from app.server.logs import configure_logging
-    from app.server.run import open_port
-    from polyvote.cluster import LOCAL, connected
-    from polyvote.names import Reference
+    from polyvote.app.credentials import credentials_for
+    from polyvote.app.server.logs import configure_logging
+    from polyvote.app.server.run import open_port
+    from polyvote.common.cluster import LOCAL, connected
+    from polyvote.common.records import Reference
 
     if address != LOCAL and not (home.database_url and home.store_url):
         raise InvalidInputError(
@@ -64,16 +64,16 @@ def _serve_on_ray(
     theirs = dataclasses.replace(home, home=registry.home if address == LOCAL else None)
     configure_logging()
     with connected(address, registry.home, logs=True):
-        from app.server.on_ray import run_replicas
+        from polyvote.app.server.on_ray import run_replicas
 
         run_replicas(theirs, settings, options, limits, credentials, counts)
 
 
 def doctor(home: Home, as_json: Json = False) -> None:
     """Run a small model on each engine and device, and say why any does not work."""
+    from polyvote.common.files import find_home
+    from polyvote.common.machine import usable_cores, usable_memory_bytes
     from polyvote.engines.diagnosis import diagnose
-    from polyvote.system.home import find_home
-    from polyvote.system.machine import usable_cores, usable_memory_bytes
 
     findings, cores, memory_mb = diagnose(), usable_cores(), usable_memory_bytes() >> 20
     if as_json:
@@ -98,7 +98,7 @@ def doctor(home: Home, as_json: Json = False) -> None:
 
 def token(home: Home, as_json: Json = False) -> None:
     """Print the admin token, and the API key that guards a server on any address but loopback."""
-    from app.credentials import generated_secret
+    from polyvote.app.credentials import generated_secret
 
     folder, secrets = home.folder(), {}
     for name in ("admin_token", "api_key"):

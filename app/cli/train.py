@@ -7,9 +7,9 @@ from typing import Annotated
 
 import typer
 
-from app.cli.flags import Data, Json, Promote
-from app.cli.output import ProgressDisplay, report_new_version
-from app.cli.training_flags import (
+from polyvote.app.cli.flags import Data, Json, Promote
+from polyvote.app.cli.output import ProgressDisplay, report_new_version
+from polyvote.app.cli.training_flags import (
     AUGMENTATIONS,
     RECIPES,
     DataFlags,
@@ -17,8 +17,8 @@ from app.cli.training_flags import (
     RunFlags,
     require_training,
 )
-from app.settings import Home
-from polyvote.options import setting
+from polyvote.app.settings import Home
+from polyvote.common.options import setting
 
 
 @dataclass(frozen=True)
@@ -44,8 +44,8 @@ def train(
     """Train, export, check and register a new version. Run it again to resume."""
     started, reading, registry = time.monotonic(), intake.reading(), home.registry()
     require_training()
-    from training import pipeline
-    from training.recipes import find_recipe
+    from polyvote.training import pipeline
+    from polyvote.training.recipes import find_recipe
 
     job = pipeline.Job(
         data=data,
@@ -78,9 +78,9 @@ def augment(
 ) -> None:
     """Write a contact sheet of what training will see."""
     require_training()
-    from training.augmentations import contact_sheet
-    from training.datasets import list_samples
-    from training.material import Intake, open_material
+    from polyvote.training.augmentations import contact_sheet
+    from polyvote.training.datasets import list_samples
+    from polyvote.training.material import Intake, open_material
 
     how = Intake(intake.reading(), intake.skip_bad, home.folder())
     with (

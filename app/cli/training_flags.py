@@ -4,14 +4,14 @@ import importlib.util
 from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
-from app.parsing import parse_list, parse_range
-from app.settings import RAY
-from polyvote.errors import TrainingError
-from polyvote.options import Device, setting
+from polyvote.app.parsing import parse_list, parse_range
+from polyvote.app.settings import RAY
+from polyvote.common.errors import TrainingError
+from polyvote.common.options import Device, setting
 
 if TYPE_CHECKING:
     from polyvote.images import Reading
-    from training.scheduling.crew import Where
+    from polyvote.training.scheduling.crew import Where
 
 RECIPES = "default, re, se, pep, pep-all, stocda, stocda-pep, mixed, or a TOML file."
 AUGMENTATIONS = "none, flips, turns, affine, or app1 to app6."
@@ -59,8 +59,8 @@ class DataFlags:
     )
 
     def reading(self) -> "Reading":
+        from polyvote.common.records import validating
         from polyvote.images import Reading
-        from polyvote.record import validating
 
         with validating("cannot read images that way"):
             return Reading(
@@ -83,7 +83,7 @@ class RunFlags:
     )
 
     def where(self) -> "Where":
-        from training.scheduling.crew import Where
+        from polyvote.training.scheduling.crew import Where
 
         return Where(self.device, self.ray, self.ray_cores, self.cores)
 

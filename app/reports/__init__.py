@@ -6,15 +6,15 @@ from typing import TYPE_CHECKING
 
 import jinja2
 
-from app.reports.findings import Findings
-from polyvote.quality.evidence import Evidence
+from polyvote.app.reports.findings import Findings
+from polyvote.evaluation.results import ReportData
 
 if TYPE_CHECKING:
-    from training.comparison import Comparison
+    from polyvote.training.comparison import Comparison
 
 
 def write_report(
-    evidence: Sequence[Evidence], path: Path, comparison: "Comparison | None" = None
+    evidence: Sequence[ReportData], path: Path, comparison: "Comparison | None" = None
 ) -> None:
     templates = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent),

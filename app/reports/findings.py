@@ -6,13 +6,12 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from polyvote.calibration import entropy
-from polyvote.errors import ImageError
-from polyvote.files import read_file
-from polyvote.preprocessing import Preprocessing
-from polyvote.previews import data_url
-from polyvote.quality.evidence import Evidence
-from polyvote.quality.metrics import errors_caught, log_loss, wilson_interval
+from polyvote.common.errors import ImageError
+from polyvote.ensembling.calibration import entropy
+from polyvote.ensembling.metrics import errors_caught, log_loss, wilson_interval
+from polyvote.evaluation.results import ReportData
+from polyvote.images.inputs import data_url, read_file
+from polyvote.images.preprocessing import Preprocessing
 
 _MOST_ROWS = 18  # of a matrix
 _MOST_SUSPECTS = 12
@@ -42,7 +41,7 @@ def _share(hits: NDArray[np.bool_]) -> Share | None:
 
 
 class Findings:
-    def __init__(self, evidence: Evidence) -> None:
+    def __init__(self, evidence: ReportData) -> None:
         self.evidence = evidence
         self._truth, (self._probabilities, self._winners) = evidence.targets, evidence.fused
         self._right = self._winners == self._truth

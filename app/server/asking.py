@@ -6,17 +6,17 @@ from contextlib import contextmanager
 
 from starlette.requests import ClientDisconnect, Request
 
-from app.server.errors import RefusalError
-from app.server.residents import RETRY_AFTER_FAILURE_S
-from app.server.service import Service
-from app.server.uploads import Upload
-from polyvote.errors import ConflictError, InferenceError
-from polyvote.manifest import Manifest
-from polyvote.question import Question
-from polyvote.replies import Failure, PredictReply
-from polyvote.system.stopwatch import Stopwatch
+from polyvote.app.server.errors import RefusalError
+from polyvote.app.server.residents import RETRY_AFTER_FAILURE_S
+from polyvote.app.server.service import Service
+from polyvote.app.server.uploads import Upload
+from polyvote.common.errors import ConflictError, InferenceError
+from polyvote.common.machine import Stopwatch
+from polyvote.inference.options import PredictOptions
+from polyvote.inference.replies import Failure, PredictReply
+from polyvote.models.manifest import Manifest
 
-ReadBody = Callable[[], Awaitable[tuple[Sequence[Upload], Question]]]
+ReadBody = Callable[[], Awaitable[tuple[Sequence[Upload], PredictOptions]]]
 
 
 async def ask(

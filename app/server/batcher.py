@@ -9,13 +9,13 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from polyvote.answers import Outcome
+from polyvote.common.errors import InferenceError
+from polyvote.common.machine import Stopwatch
+from polyvote.common.options import Mode
 from polyvote.engines.pool import Prepared
-from polyvote.ensemble import Ensemble
-from polyvote.errors import InferenceError
-from polyvote.options import Mode
-from polyvote.replies import Timing
-from polyvote.system.stopwatch import Stopwatch
+from polyvote.inference.ensemble import Ensemble
+from polyvote.inference.postprocessing import Outcome
+from polyvote.inference.replies import Timing
 
 logger = logging.getLogger(__name__)
 

@@ -9,10 +9,10 @@ import uuid
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from app.server.errors import as_refusal, error_response
-from app.server.logs import request_id
-from app.server.monitoring import Monitor
-from polyvote.system.stopwatch import Stopwatch
+from polyvote.app.server.errors import as_refusal, error_response
+from polyvote.app.server.logs import request_id
+from polyvote.app.server.monitoring import Monitor
+from polyvote.common.machine import Stopwatch
 
 logger = logging.getLogger(__name__)
 

@@ -10,9 +10,9 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.responses import JSONResponse, Response
 
-from polyvote import errors
-from polyvote.record import describe_problems
-from polyvote.replies import Problem
+from polyvote.common import errors
+from polyvote.common.records import describe_problems
+from polyvote.inference.replies import Problem
 
 logger = logging.getLogger(__name__)
 

@@ -10,12 +10,12 @@ from fastapi_offline import FastAPIOffline
 from starlette.exceptions import HTTPException
 from starlette.staticfiles import StaticFiles
 
-from app.credentials import Credentials
-from app.server.envelope import Envelope
-from app.server.errors import ErrorReply
-from app.server.gate import DOCS_ASSETS, Gate, is_open
-from app.server.routes import console, ensembles, members, predict, status, v2
-from app.server.service import Service
+from polyvote.app.credentials import Credentials
+from polyvote.app.server.envelope import Envelope
+from polyvote.app.server.errors import ErrorReply
+from polyvote.app.server.gate import DOCS_ASSETS, Gate, is_open
+from polyvote.app.server.routes import console, ensembles, members, predict, status, v2
+from polyvote.app.server.service import Service
 
 
 def create_app(

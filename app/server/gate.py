@@ -9,11 +9,11 @@ from contextlib import contextmanager
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from app.credentials import Credentials
-from app.server.errors import RefusalError, overloaded, too_large
-from app.server.local import foreign_name
-from app.server.routes import console
-from app.settings import MEBIBYTE, Limits
+from polyvote.app.credentials import Credentials
+from polyvote.app.server.errors import RefusalError, overloaded, too_large
+from polyvote.app.server.local import foreign_name
+from polyvote.app.server.routes import console
+from polyvote.app.settings import MEBIBYTE, Limits
 
 DOCS_ASSETS = "/docs/assets"
 # These say nothing about any ensemble, and a browser or a probe sends no credentials.

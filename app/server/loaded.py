@@ -9,19 +9,19 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import get_args
 
-from app.server.batcher import Batcher, Caller
-from app.server.errors import overloaded, too_large
-from app.server.monitoring import Monitor
-from app.server.uploads import Upload
-from app.settings import Limits
-from polyvote.answers import Outcome
+from polyvote.app.server.batcher import Batcher, Caller
+from polyvote.app.server.errors import overloaded, too_large
+from polyvote.app.server.monitoring import Monitor
+from polyvote.app.server.uploads import Upload
+from polyvote.app.settings import Limits
+from polyvote.common.errors import ImageError
+from polyvote.common.machine import usable_cores
+from polyvote.common.options import Mode
 from polyvote.engines.pool import Prepared
-from polyvote.ensemble import Ensemble
-from polyvote.errors import ImageError
-from polyvote.options import Mode
-from polyvote.question import Question
-from polyvote.replies import PredictReply
-from polyvote.system.machine import usable_cores
+from polyvote.inference.ensemble import Ensemble
+from polyvote.inference.options import PredictOptions
+from polyvote.inference.postprocessing import Outcome
+from polyvote.inference.replies import PredictReply
 
 # The weight of the newest timing in the running estimates of the pace.
 _SMOOTHING = 0.2
@@ -92,7 +92,7 @@ class LoadedVersion:
         # Two batches keep the engine fed. A large request feeds its images through these places.
         return max(1, min(2 * self._size, capacity // 4, capacity - self._admitted))
 
-    async def predict(self, uploads: Sequence[Upload], question: Question) -> PredictReply:
+    async def predict(self, uploads: Sequence[Upload], question: PredictOptions) -> PredictReply:
         if (question.explain or question.preview) and len(uploads) > _MOST_ILLUSTRATED:
             raise too_large(
                 f"with explain or preview, a request may hold {_MOST_ILLUSTRATED} files"
@@ -117,7 +117,7 @@ class LoadedVersion:
         return made
 
     async def _classify(
-        self, uploads: Sequence[Upload], question: Question, caller: Caller
+        self, uploads: Sequence[Upload], question: PredictOptions, caller: Caller
     ) -> tuple[list[Outcome], dict[int, Prepared]]:
         """Each upload's outcome and, by position, the images that are to be illustrated."""
         loop, ensemble = asyncio.get_running_loop(), self.ensemble
@@ -153,7 +153,9 @@ class LoadedVersion:
                 await feed_one_place()
         return [outcomes[index] for index in range(len(uploads))], kept
 
-    def _decode_here(self, upload: Upload, question: Question) -> tuple[Prepared, float] | None:
+    def _decode_here(
+        self, upload: Upload, question: PredictOptions
+    ) -> tuple[Prepared, float] | None:
         """A thumbnail costs less to decode than to hand to a thread and back."""
         if len(upload.data) > _THUMBNAIL_BYTES or not self._small_inputs:
             return None

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from starlette.datastructures import Headers
 
-from app.credentials import is_loopback
+from polyvote.app.credentials import is_loopback
 
 _NAMING = ("host", "origin", "x-forwarded-host", "x-forwarded-for", "x-real-ip")
 _FORWARDED = re.compile(r'(?:^|[;,])\s*(?:host|for)="?([^";,]*)', re.IGNORECASE)

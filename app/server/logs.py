@@ -27,4 +27,4 @@ def configure_logging() -> None:
     handler = logging.StreamHandler()
     handler.setFormatter(JsonFormatter())
     logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)
-    logging.getLogger("app").setLevel(logging.INFO)
+    logging.getLogger("polyvote.app").setLevel(logging.INFO)

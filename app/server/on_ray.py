@@ -13,17 +13,17 @@ from ray import serve
 from ray.serve.config import HTTPOptions
 from ray.serve.context import _get_global_client
 
-from app.credentials import Credentials, is_loopback
-from app.server.factory import create_app
-from app.server.logs import configure_logging
-from app.server.run import KEEP_ALIVE_S, announce, open_port
-from app.server.service import Service
-from app.settings import Home, Limits, ServerSettings
-from polyvote.cluster.shares import Share, divide
-from polyvote.errors import ClusterError
-from polyvote.names import Reference
-from polyvote.options import EngineOptions
-from polyvote.system.machine import allot
+from polyvote.app.credentials import Credentials, is_loopback
+from polyvote.app.server.factory import create_app
+from polyvote.app.server.logs import configure_logging
+from polyvote.app.server.run import KEEP_ALIVE_S, announce, open_port
+from polyvote.app.server.service import Service
+from polyvote.app.settings import Home, Limits, ServerSettings
+from polyvote.common.cluster import Share, divide
+from polyvote.common.errors import ClusterError
+from polyvote.common.machine import allot
+from polyvote.common.options import EngineOptions
+from polyvote.common.records import Reference
 
 logger = logging.getLogger(__name__)
 

@@ -10,17 +10,17 @@ from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 
-from app.server.loaded import LoadedVersion
-from app.server.monitoring import Monitor
-from app.settings import MEBIBYTE, Limits
-from app.summaries import LoadState
-from polyvote.ensemble import Ensemble
-from polyvote.errors import ConflictError, EngineError, PolyvoteError
-from polyvote.manifest import Bundle
-from polyvote.options import EngineOptions
-from polyvote.replies import Problem
-from polyvote.system.machine import usable_cores, usable_memory_bytes
-from registry import Registry, StoredVersion
+from polyvote.app.server.loaded import LoadedVersion
+from polyvote.app.server.monitoring import Monitor
+from polyvote.app.settings import MEBIBYTE, Limits
+from polyvote.app.summaries import LoadState
+from polyvote.common.errors import ConflictError, EngineError, PolyvoteError
+from polyvote.common.machine import usable_cores, usable_memory_bytes
+from polyvote.common.options import EngineOptions
+from polyvote.inference.ensemble import Ensemble
+from polyvote.inference.replies import Problem
+from polyvote.models.manifest import Bundle
+from polyvote.registry import Registry, StoredVersion
 
 logger = logging.getLogger(__name__)
 

@@ -6,12 +6,12 @@ import logging
 import time
 from collections.abc import AsyncIterator
 
-from app.server.errors import RefusalError
-from app.server.loaded import LoadedVersion
-from app.server.residents import MemoryBudgetError, Residents
-from polyvote.errors import InvalidInputError, NotFoundError, PolyvoteError
-from polyvote.names import Reference
-from registry import HOW_TO_TRAIN, Registry, StoredVersion
+from polyvote.app.server.errors import RefusalError
+from polyvote.app.server.loaded import LoadedVersion
+from polyvote.app.server.residents import MemoryBudgetError, Residents
+from polyvote.common.errors import InvalidInputError, NotFoundError, PolyvoteError
+from polyvote.common.records import Reference
+from polyvote.registry import HOW_TO_TRAIN, Registry, StoredVersion
 
 logger = logging.getLogger(__name__)
 

@@ -6,17 +6,17 @@ import socket
 
 import uvicorn
 
-from app.credentials import credentials_for
-from app.server.connections import http_protocol
-from app.server.factory import create_app
-from app.server.logs import configure_logging
-from app.server.service import Service
-from app.settings import Limits, ServerSettings
+from polyvote.app.credentials import credentials_for
+from polyvote.app.server.connections import http_protocol
+from polyvote.app.server.factory import create_app
+from polyvote.app.server.logs import configure_logging
+from polyvote.app.server.service import Service
+from polyvote.app.settings import Limits, ServerSettings
+from polyvote.common.options import EngineOptions
+from polyvote.common.records import Reference
 from polyvote.engines import REFERENCE
 from polyvote.engines.diagnosis import require_device
-from polyvote.names import Reference
-from polyvote.options import EngineOptions
-from registry import Registry
+from polyvote.registry import Registry
 
 logger = logging.getLogger(__name__)
 

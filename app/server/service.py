@@ -8,14 +8,14 @@ from typing import Annotated
 
 from fastapi import Depends, Request
 
-from app.server.monitoring import Monitor
-from app.server.residents import Residents
-from app.server.routing import Routing
-from app.settings import Limits
-from polyvote.errors import PolyvoteError
-from polyvote.names import Reference
-from polyvote.options import EngineOptions
-from registry import HOW_TO_TRAIN, Registry
+from polyvote.app.server.monitoring import Monitor
+from polyvote.app.server.residents import Residents
+from polyvote.app.server.routing import Routing
+from polyvote.app.settings import Limits
+from polyvote.common.errors import PolyvoteError
+from polyvote.common.options import EngineOptions
+from polyvote.common.records import Reference
+from polyvote.registry import HOW_TO_TRAIN, Registry
 
 logger = logging.getLogger(__name__)
 

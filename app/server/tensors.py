@@ -10,12 +10,12 @@ import numpy as np
 from pydantic import BaseModel, Field, model_validator
 from starlette.responses import Response
 
-from app.server.errors import too_large
-from polyvote.errors import InvalidInputError
-from polyvote.manifest import Manifest
-from polyvote.options import Mode
-from polyvote.record import validating
-from polyvote.replies import Prediction
+from polyvote.app.server.errors import too_large
+from polyvote.common.errors import InvalidInputError
+from polyvote.common.options import Mode
+from polyvote.common.records import validating
+from polyvote.inference.replies import Prediction
+from polyvote.models.manifest import Manifest
 
 HEADER_LENGTH = "Inference-Header-Content-Length"
 

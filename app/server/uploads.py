@@ -7,9 +7,9 @@ from starlette.datastructures import UploadFile
 from starlette.formparsers import MultiPartException, MultiPartParser
 from starlette.requests import Request
 
-from app.server.errors import too_large
-from polyvote.errors import InvalidInputError
-from polyvote.sources import EncodedArray
+from polyvote.app.server.errors import too_large
+from polyvote.common.errors import InvalidInputError
+from polyvote.images.inputs import EncodedArray
 
 _FILE_FIELDS = ("files", "file")
 _HOW_TO_SEND = "send images as multipart `files`, as in `curl -F files=@a.png`, or one as the body"

@@ -19,13 +19,13 @@ from benchmarks.gpu import feeding, rivals
 from benchmarks.gpu.members import make_member
 from benchmarks.report import print_table
 from benchmarks.work import count_operations
+from polyvote.common.errors import EngineError
 from polyvote.engines import ENGINES
 from polyvote.engines.gpu.engine import BATCH_SIZES
 from polyvote.engines.trial import require_parity
-from polyvote.errors import EngineError
-from polyvote.manifest import Bundle, Manifest
-from polyvote.preprocessing import Preprocessing
-from polyvote.probes import synthetic_probes
+from polyvote.images.preprocessing import Preprocessing
+from polyvote.models.gate import synthetic_probes
+from polyvote.models.manifest import Bundle, Manifest
 
 BATCHES = 1, 8, 100
 ROUNDS = 7

@@ -9,13 +9,13 @@ import torch
 from PIL import Image
 
 from benchmarks.report import print_table
-from polyvote.system.machine import usable_cores
-from training.hardware import set_up_hardware
-from training.loop.batches import even_batches
-from training.loop.resident import training_feed
-from training.loop.stepping import Stepper
-from training.networks import Blueprint
-from training.recipes import find_recipe
+from polyvote.common.machine import usable_cores
+from polyvote.training.hardware import set_up_hardware
+from polyvote.training.loop.batches import even_batches
+from polyvote.training.loop.resident import training_feed
+from polyvote.training.loop.stepping import Stepper
+from polyvote.training.networks import Blueprint
+from polyvote.training.recipes import find_recipe
 
 
 class Pictures:

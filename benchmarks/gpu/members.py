@@ -4,11 +4,11 @@ import timm
 import torch
 from torch.optim.swa_utils import update_bn
 
-from polyvote.graphs.check import Embedded
-from polyvote.hashes import hash_file
-from polyvote.manifest import Member
-from training.activations import ACTIVATIONS, replace_activations
-from training.export import export_onnx
+from polyvote.common.files import hash_file
+from polyvote.exchange.onnx_check import Embedded
+from polyvote.models.manifest import Member
+from polyvote.training.activations import ACTIVATIONS, replace_activations
+from polyvote.training.export import export_onnx
 
 LABELS = tuple("abcd")
 

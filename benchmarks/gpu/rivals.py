@@ -7,18 +7,18 @@ from unittest import mock
 import numpy as np
 import torch
 
-from polyvote.arrays import softmax
+from polyvote.common.arrays import softmax
+from polyvote.common.errors import EngineError
 from polyvote.engines import ENGINES
 from polyvote.engines.onnx_runtime import library
 from polyvote.engines.pool import MemberPool
-from polyvote.errors import EngineError
-from training.activations.layers import Learnable
+from polyvote.training.activations.layers import Learnable
 
 
 @torch.no_grad()
 def lowered(network):
     """Activations in their exported form, so that the baseline pays for none of training's work."""
-    with mock.patch("training.activations.layers._exporting", return_value=True):
+    with mock.patch("polyvote.training.activations.layers._exporting", return_value=True):
         for layer in (each for each in network.modules() if isinstance(each, Learnable)):
             formula, terms = layer.lower(None, [p[..., None, None] for p in layer.parameters()])
             layer.forward = lambda x, formula=formula, terms=terms: formula(x, *terms)

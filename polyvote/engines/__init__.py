@@ -2,12 +2,12 @@
 
 from polyvote.engines.gpu.onnx_runtime import BoundOnnxRuntime
 from polyvote.engines.gpu.pytorch import CompiledPyTorch
-from polyvote.engines.interface import Engine, Plan, Seat
+from polyvote.engines.interface import Engine, MemberSpec, Plan
 from polyvote.engines.onnx_runtime import OnnxRuntimeCpu
 from polyvote.engines.open_vino import OpenVinoCpu
-from polyvote.engines.side_by_side import Slot
+from polyvote.engines.side_by_side import ModelConfig
 
-__all__ = ["ENGINES", "INT8", "REFERENCE", "Engine", "Plan", "Seat", "Slot"]
+__all__ = ["ENGINES", "INT8", "REFERENCE", "Engine", "MemberSpec", "ModelConfig", "Plan"]
 
 REFERENCE = OnnxRuntimeCpu()
 INT8 = OpenVinoCpu()

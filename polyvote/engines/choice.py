@@ -7,19 +7,17 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
+from polyvote.common.concurrency import CrashError, run_isolated
+from polyvote.common.errors import EngineError
+from polyvote.common.files import atomic_write, hash_bytes, make_home
+from polyvote.common.machine import usable_cores
+from polyvote.common.options import EngineOptions
 from polyvote.engines import Plan
-from polyvote.engines.gpu.cards import gpu_key, has_gpu_driver
+from polyvote.engines.gpu.devices import gpu_key, has_gpu_driver
 from polyvote.engines.interface import machine_key
 from polyvote.engines.trial import Choice, run_trial
-from polyvote.errors import EngineError
-from polyvote.gate import LIMITS
-from polyvote.hashes import hash_bytes
-from polyvote.manifest import Bundle
-from polyvote.options import EngineOptions
-from polyvote.system.atomic import atomic_write
-from polyvote.system.home import make_home
-from polyvote.system.isolation import CrashError, run_isolated
-from polyvote.system.machine import usable_cores
+from polyvote.models.gate import LIMITS
+from polyvote.models.manifest import Bundle
 
 REFERENCE_OPTIONS = EngineOptions(device="cpu", precision="fp32", engine="onnxruntime")
 

@@ -9,15 +9,15 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from polyvote.arrays import Floats, softmax
+from polyvote.common.arrays import Floats, softmax
+from polyvote.common.concurrency import CrashError, run_isolated
+from polyvote.common.errors import EngineError
+from polyvote.common.files import hash_file
+from polyvote.common.records import Record
 from polyvote.engines import ENGINES
 from polyvote.engines.trial import answers, require_parity
-from polyvote.errors import EngineError
-from polyvote.hashes import hash_file
-from polyvote.manifest import Bundle, Manifest, Member
-from polyvote.preprocessing import Preprocessing
-from polyvote.record import Record
-from polyvote.system.isolation import CrashError, run_isolated
+from polyvote.images.preprocessing import Preprocessing
+from polyvote.models.manifest import Bundle, Manifest, Member
 
 _SIDE, _CLASSES, _STEP = 16, 4, 1 / 16
 

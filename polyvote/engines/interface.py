@@ -9,12 +9,12 @@ from typing import Any, NamedTuple, Protocol, Self
 
 from numpy.typing import NDArray
 
-from polyvote.arrays import Floats, Pixels
+from polyvote.common.arrays import Floats, Pixels
+from polyvote.common.files import hash_bytes
+from polyvote.common.machine import processor
+from polyvote.common.records import Record
 from polyvote.engines.gpu.tensorrt import system_tensorrt
-from polyvote.hashes import hash_bytes
-from polyvote.preprocessing import Preprocessing
-from polyvote.record import Record
-from polyvote.system.machine import processor
+from polyvote.images.preprocessing import Preprocessing
 
 _PACKAGES = (
     "polyvote",
@@ -67,7 +67,7 @@ class Plan(Record):
 
 
 @dataclass(frozen=True)
-class Seat:
+class MemberSpec:
     """One member, as an engine needs to know it."""
 
     name: str
@@ -85,7 +85,7 @@ class Output(NamedTuple):
     ms: float
 
 
-class Team(Protocol):
+class Session(Protocol):
     """A version's members, loaded. Safe to call from `Plan.workers` threads."""
 
     batch_size: int
@@ -121,7 +121,7 @@ class Engine(Protocol):
     def plans(self, precision: str, *, cores: int, members: int) -> list[Plan]:
         """The layouts that are worth timing, the likeliest first."""
 
-    def assemble(self, seats: Sequence[Seat], plan: Plan) -> Team:
+    def assemble(self, specs: Sequence[MemberSpec], plan: Plan) -> Session:
         """Raises `LoadError`."""
 
 

@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
+from polyvote.common.errors import EngineError
 from polyvote.engines.interface import Plan
-from polyvote.engines.side_by_side import CpuEngine, Runner, Slot
-from polyvote.errors import EngineError
+from polyvote.engines.side_by_side import CpuEngine, ModelConfig, Runner
 
 
 class OnnxRuntimeCpu(CpuEngine):
@@ -16,8 +16,8 @@ class OnnxRuntimeCpu(CpuEngine):
         library()
         return ("fp32",)
 
-    def load(self, slot: Slot, plan: Plan) -> Runner:
-        session = open_session(str(slot.path), ["CPUExecutionProvider"], plan.threads)
+    def load(self, config: ModelConfig, plan: Plan) -> Runner:
+        session = open_session(str(config.path), ["CPUExecutionProvider"], plan.threads)
         image, outputs = session.get_inputs()[0].name, [session.get_outputs()[0].name]
         return lambda batch: np.asarray(session.run(outputs, {image: batch})[0])
 

@@ -10,12 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from polyvote.arrays import Floats
+from polyvote.common.arrays import Floats
+from polyvote.common.errors import EngineError
+from polyvote.common.files import atomic_write, hash_bytes, hash_file
 from polyvote.engines.interface import Plan, machine_key
-from polyvote.engines.side_by_side import CpuEngine, Runner, Slot
-from polyvote.errors import EngineError
-from polyvote.hashes import hash_bytes, hash_file
-from polyvote.system.atomic import atomic_write
+from polyvote.engines.side_by_side import CpuEngine, ModelConfig, Runner
 
 _BROADCASTING = {"Add", "Subtract", "Multiply", "Divide", "Maximum", "Minimum", "PRelu"}
 
@@ -30,36 +29,39 @@ class OpenVinoCpu(CpuEngine):
         native = _core().get_property("CPU", "OPTIMIZATION_CAPABILITIES")
         return tuple(each for each in ("fp32", "bf16", "int8") if each.upper() in native)
 
-    def load(self, slot: Slot, plan: Plan) -> Runner:
+    def load(self, config: ModelConfig, plan: Plan) -> Runner:
         # bf16 is also the precision of the layers that an int8 model leaves in floating point.
         half = plan.precision != "fp32" and "bf16" in self.precisions()
-        stages: list[tuple[Path | bytes, str]] = [(slot.path, "f32")]
+        stages: list[tuple[Path | bytes, str]] = [(config.path, "f32")]
         if half:
-            from polyvote.graphs.graph import load_graph
+            from polyvote.models.graph import load_graph
 
             # OpenVINO takes one precision for a whole model, so the stem becomes a model apart.
             *stem, rest = (
-                part.SerializeToString() for part in load_graph(slot.path).split_at_stem()
+                part.SerializeToString() for part in load_graph(config.path).split_at_stem()
             )
             stages = [*((each, "f32") for each in stem), (rest, "bf16")]
         # A static shape compiles to faster code, and serves wherever a call holds one image.
-        shape, compiled = str([1 if slot.max_images == 1 else -1, 3, slot.height, slot.width]), []
+        shape, compiled = (
+            str([1 if config.max_images == 1 else -1, 3, config.height, config.width]),
+            [],
+        )
         for number, (model, precision) in enumerate(stages):
             settings = {
                 "INFERENCE_PRECISION_HINT": precision,
-                "INFERENCE_NUM_THREADS": plan.threads * slot.streams,
-                "NUM_STREAMS": slot.streams,
+                "INFERENCE_NUM_THREADS": plan.threads * config.streams,
+                "NUM_STREAMS": config.streams,
                 "ENABLE_CPU_PINNING": False,  # every member would be pinned to the same cores
             }
             part = f"{number + 1} of {len(stages)}"
-            compiled.append(self.compile(model, shape, settings, slot.cache, part))
+            compiled.append(self.compile(model, shape, settings, config.cache, part))
             shape = str(compiled[-1].output(0).partial_shape)
-        run = _runner(compiled, slot.streams)
+        run = _runner(compiled, config.streams)
         # OpenVINO 2026.5 deadlocks if two threads make a process's first inference together: one
         # waits for the GIL inside a C++ static's guard, and the other for that guard with the GIL.
         with self._first_use:
             if not self._used:
-                run(np.zeros((1, 3, slot.height, slot.width), np.float32))
+                run(np.zeros((1, 3, config.height, config.width), np.float32))
                 self._used = True
         return run
 

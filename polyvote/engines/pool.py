@@ -10,13 +10,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from polyvote.arrays import Floats, Indices, Pixels, Probabilities, softmax
-from polyvote.engines import ENGINES, Plan, Seat
+from polyvote.common.arrays import Floats, Indices, Pixels, Probabilities, softmax
+from polyvote.common.errors import InferenceError
+from polyvote.common.machine import return_freed_memory
+from polyvote.common.options import Mode
+from polyvote.engines import ENGINES, MemberSpec, Plan
 from polyvote.engines.gpu.engine import FREE_IMAGES
-from polyvote.errors import InferenceError
-from polyvote.manifest import Bundle
-from polyvote.options import Mode
-from polyvote.system.machine import return_freed_memory
+from polyvote.models.manifest import Bundle
 
 Prepared = tuple[Pixels, ...]
 """One image, resized once for each of `MemberPool.preprocessings`."""
@@ -34,18 +34,23 @@ class MemberPool:
     def __init__(self, bundle: Bundle, plan: Plan, cache: Path | None = None) -> None:
         """An engine may keep compiled members in the folder `cache`."""
         manifest = bundle.manifest
-        self._members, self._stopping = manifest.members, manifest.stopping_rule
+        self._members, self._early_exit = manifest.members, manifest.early_exit_rule
         self._classes = len(manifest.labels)
         self.preprocessings = tuple(dict.fromkeys(m.preprocessing for m in self._members))
-        seats, self._columns = [], []
+        specs, self._columns = [], []
         for index, member in enumerate(self._members):
-            digest, rank = bundle.runs_as(member, plan.precision), self._stopping.order.index(index)
+            digest, rank = (
+                bundle.runs_as(member, plan.precision),
+                self._early_exit.order.index(index),
+            )
             path, own = bundle.files[digest], cache / digest if cache else None
-            seats.append(Seat(member.name, path, member.preprocessing, self._classes, rank, own))
+            specs.append(
+                MemberSpec(member.name, path, member.preprocessing, self._classes, rank, own)
+            )
             position = {label: column for column, label in enumerate(member.labels)}
             self._columns.append(np.array([position[label] for label in manifest.labels]))
-        self._team = ENGINES[plan.engine, plan.device].assemble(seats, plan)
-        self.batch_size = self._team.batch_size
+        self._session = ENGINES[plan.engine, plan.device].assemble(specs, plan)
+        self.batch_size = self._session.batch_size
         self._workers = ThreadPoolExecutor(plan.workers, "member")
         self._call_ms = math.inf  # lately
         return_freed_memory()
@@ -54,9 +59,11 @@ class MemberPool:
         return tuple(preprocessing.resize(pixels) for preprocessing in self.preprocessings)
 
     def run(self, images: Sequence[Prepared], mode: Mode = "full") -> Outputs:
-        team, everyone = self._team, range(len(self._members))
+        session, everyone = self._session, range(len(self._members))
         staged = {
-            preprocessing: team.stage(np.stack([image[index] for image in images]), preprocessing)
+            preprocessing: session.stage(
+                np.stack([image[index] for image in images]), preprocessing
+            )
             for index, preprocessing in enumerate(self.preprocessings)
         }
         found = np.zeros((len(everyone), len(images), self._classes))
@@ -64,7 +71,7 @@ class MemberPool:
 
         def ask(members: Sequence[int], rows: slice | Indices) -> None:
             try:
-                outputs = team.ask(members, {key: batch[rows] for key, batch in staged.items()})
+                outputs = session.ask(members, {key: batch[rows] for key, batch in staged.items()})
                 for index, (values, spent_ms) in zip(members, outputs, strict=True):
                     found[index, rows] = self._probabilities(index, values)
                     timings.append((index, spent_ms))
@@ -74,22 +81,22 @@ class MemberPool:
 
         def ask_in_turn(piece: slice) -> None:
             undecided = np.arange(piece.start, piece.stop)
-            if team.together and len(undecided) <= FREE_IMAGES:  # quicker than one after another
+            if session.together and len(undecided) <= FREE_IMAGES:  # quicker than one after another
                 ask(everyone, piece)
-                found[:, piece] = self._stopping.replay(found[:, piece])
+                found[:, piece] = self._early_exit.replay(found[:, piece])
                 return
-            for voters, index in enumerate(self._stopping.order, 1):
+            for voters, index in enumerate(self._early_exit.order, 1):
                 ask([index], undecided)
                 totals = found[:, undecided].sum(axis=0)
-                if not len(undecided := undecided[~self._stopping.stops(totals, voters)]):
+                if not len(undecided := undecided[~self._early_exit.stops(totals, voters)]):
                     break
 
         if mode == "adaptive":
-            self._do([partial(ask_in_turn, piece) for piece in team.pieces(len(images), 1)])
+            self._do([partial(ask_in_turn, piece) for piece in session.pieces(len(images), 1)])
         else:
-            groups = [list(everyone)] if team.together else [[index] for index in everyone]
+            groups = [list(everyone)] if session.together else [[index] for index in everyone]
             # Neighbouring calls go to different members, so they do not wait for one's streams.
-            pieces = team.pieces(len(images), len(groups))
+            pieces = session.pieces(len(images), len(groups))
             self._do([partial(ask, group, piece) for piece in pieces for group in groups])
         member_ms = [0.0] * len(everyone)
         for index, spent_ms in timings:
@@ -98,7 +105,7 @@ class MemberPool:
         return Outputs(found, member_ms)
 
     def _do(self, jobs: Sequence[Callable[[], None]]) -> None:
-        if self._call_ms < _HANDOVER_MS and not self._team.together:
+        if self._call_ms < _HANDOVER_MS and not self._session.together:
             for job in jobs:
                 job()
             return
@@ -114,5 +121,5 @@ class MemberPool:
 
     def close(self) -> None:
         self._workers.shutdown()
-        self._team.close()
+        self._session.close()
         return_freed_memory()

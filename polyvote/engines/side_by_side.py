@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from polyvote.arrays import Floats, Pixels
-from polyvote.engines.interface import Inputs, Output, Plan, Seat, Team
-from polyvote.errors import LoadError
-from polyvote.preprocessing import Preprocessing
-from polyvote.system.stopwatch import Stopwatch
+from polyvote.common.arrays import Floats, Pixels
+from polyvote.common.errors import LoadError
+from polyvote.common.machine import Stopwatch
+from polyvote.engines.interface import Inputs, MemberSpec, Output, Plan, Session
+from polyvote.images.preprocessing import Preprocessing
 
 Runner = Callable[[Floats], Floats]
 """Normalised float32 [n, 3, height, width] to the model's first output. Safe across threads."""
@@ -22,7 +22,7 @@ _ROUNDS_PER_BATCH = 4
 
 
 @dataclass(frozen=True)
-class Slot:
+class ModelConfig:
     """A model, and the shapes and concurrency that it will be called with."""
 
     path: Path
@@ -39,36 +39,38 @@ class CpuEngine(ABC):
     automatic = True
 
     @abstractmethod
-    def load(self, slot: Slot, plan: Plan) -> Runner: ...
+    def load(self, config: ModelConfig, plan: Plan) -> Runner: ...
 
     def plans(self, precision: str, *, cores: int, members: int) -> list[Plan]:
         layout = partial(Plan.side_by_side, self.name, self.device, precision, cores=cores)
         return [layout(members=members), layout(members=1)]
 
-    def assemble(self, seats: Sequence[Seat], plan: Plan) -> Team:
-        return _SideBySide(self, seats, plan)
+    def assemble(self, specs: Sequence[MemberSpec], plan: Plan) -> Session:
+        return _SideBySide(self, specs, plan)
 
 
 class _SideBySide:
     together = False
 
-    def __init__(self, engine: CpuEngine, seats: Sequence[Seat], plan: Plan) -> None:
-        self._engine, self._seats, self._plan = engine, seats, plan
+    def __init__(self, engine: CpuEngine, specs: Sequence[MemberSpec], plan: Plan) -> None:
+        self._engine, self._specs, self._plan = engine, specs, plan
         # One 224 px image keeps a core busy. Smaller ones are grouped to share a pass over weights.
-        pixels = max(seat.preprocessing.height * seat.preprocessing.width for seat in seats)
+        pixels = max(spec.preprocessing.height * spec.preprocessing.width for spec in specs)
         self._images_per_call = min(32, max(1, 224 * 224 // pixels))
         self.batch_size = self._images_per_call * plan.workers * _ROUNDS_PER_BATCH
         with ThreadPoolExecutor(plan.workers) as loaders:
-            self._runners = list(loaders.map(self._load, seats))
+            self._runners = list(loaders.map(self._load, specs))
 
-    def _load(self, seat: Seat) -> Runner:
+    def _load(self, spec: MemberSpec) -> Runner:
         # In adaptive mode the first members do most of the work, so they get more of the workers.
-        streams, size = math.ceil(self._plan.workers / (seat.rank // 2 + 1)), seat.preprocessing
-        slot = Slot(seat.path, size.height, size.width, self._images_per_call, streams, seat.cache)
+        streams, size = math.ceil(self._plan.workers / (spec.rank // 2 + 1)), spec.preprocessing
+        config = ModelConfig(
+            spec.path, size.height, size.width, self._images_per_call, streams, spec.cache
+        )
         try:
-            return self._engine.load(slot, self._plan)
+            return self._engine.load(config, self._plan)
         except Exception as error:  # the engines' errors share no narrower base
-            raise LoadError(f"{self._plan} cannot load member {seat.name}: {error}") from error
+            raise LoadError(f"{self._plan} cannot load member {spec.name}: {error}") from error
 
     def stage(self, pixels: Pixels, preprocessing: Preprocessing) -> Floats:
         return preprocessing.normalise(pixels)
@@ -83,7 +85,7 @@ class _SideBySide:
         outputs = []
         for index in members:
             stopwatch = Stopwatch()
-            values = self._runners[index](inputs[self._seats[index].preprocessing])
+            values = self._runners[index](inputs[self._specs[index].preprocessing])
             outputs.append(Output(values, stopwatch.ms))
         return outputs
 

@@ -9,22 +9,27 @@ from pathlib import Path
 
 import numpy as np
 
-from polyvote.answers import Judge
-from polyvote.arrays import Pixels, Probabilities
+from polyvote.common.arrays import Pixels, Probabilities
+from polyvote.common.errors import DamagedFileError, EngineError, InferenceError, LoadError
+from polyvote.common.machine import Stopwatch
+from polyvote.common.options import EngineOptions
+from polyvote.common.records import Record
 from polyvote.engines import ENGINES, Plan
-from polyvote.engines.gpu.cards import gpu_names
+from polyvote.engines.gpu.devices import gpu_names
 from polyvote.engines.gpu.engine import BATCH_SIZES
 from polyvote.engines.interface import machine_key
 from polyvote.engines.pool import MemberPool
-from polyvote.errors import DamagedFileError, EngineError, InferenceError, LoadError
-from polyvote.gate import COPIES, MIN_IMAGES, Parity, augmented
-from polyvote.manifest import Bundle, Manifest
-from polyvote.options import EngineOptions
-from polyvote.probes import PROBES_ELSEWHERE, load_probes, synthetic_probes
-from polyvote.question import Question
-from polyvote.record import Record
-from polyvote.system.stopwatch import Stopwatch
-from polyvote.variants import Variant, load_check
+from polyvote.models.gate import (
+    COPIES,
+    MIN_IMAGES,
+    PROBES_ELSEWHERE,
+    Parity,
+    augmented,
+    load_probes,
+    synthetic_probes,
+)
+from polyvote.models.manifest import Bundle, Manifest
+from polyvote.models.variants import Variant, load_check
 
 # Timings are noisy, so a plan must be this much faster than the reference to displace it.
 _CLEAR_GAIN = 1.05
@@ -179,8 +184,8 @@ class _Gate:
 def measure_parity(manifest: Manifest, expected: Probabilities, found: Probabilities) -> Parity:
     """Of the version's calibrated answers, given two sets of [members, images, classes]."""
     # In full: the least change can make adaptive mode ask one member more, in any precision.
-    judge = Judge(manifest, Question(mode="full"))
-    return Parity.between(judge.fuse(expected), judge.fuse(found), (expected, found))
+    before, after = (manifest.fuse(each, mode="full") for each in (expected, found))
+    return Parity.between(before, after, (expected, found))
 
 
 def require_parity(manifest: Manifest, expected: Probabilities, found: Probabilities) -> Parity:

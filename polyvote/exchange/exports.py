@@ -4,12 +4,12 @@ import shutil
 import tempfile
 from pathlib import Path
 
-from polyvote.errors import ConflictError, NotFoundError
+from polyvote.common.errors import ConflictError, NotFoundError
+from polyvote.common.records import validating
 from polyvote.exchange.model_card import model_card
-from polyvote.manifest import Bundle, Manifest
-from polyvote.probes import PROBES_ELSEWHERE
-from polyvote.record import validating
-from polyvote.variants import Variant
+from polyvote.models.gate import PROBES_ELSEWHERE
+from polyvote.models.manifest import Bundle, Manifest
+from polyvote.models.variants import Variant
 
 MANIFEST_FILE = "manifest.json"
 # What lies here is made of the user's images, or is of no use without them.
@@ -74,7 +74,7 @@ def write_export(bundle: Bundle, folder: Path, *, probes: bool = False) -> None:
 
 def write_single_file(bundle: Bundle, target: Path) -> Path:
     """Write a new .onnx file, or else fill a folder with that and the model card."""
-    from polyvote.graphs.single_file import merge
+    from polyvote.exchange.single_file import merge
 
     alone = target.suffix.lower() == ".onnx"
     if not alone:

@@ -4,12 +4,12 @@ import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
 
-from polyvote.errors import InvalidInputError
+from polyvote.common.concurrency import map_ahead
+from polyvote.common.errors import InvalidInputError
+from polyvote.common.records import check_name
 from polyvote.exchange.exports import read_export
-from polyvote.graphs.check import Stated, check_member, describe_model
-from polyvote.manifest import Bundle, Manifest
-from polyvote.names import check_name
-from polyvote.system.threads import map_ahead
+from polyvote.exchange.onnx_check import Stated, check_member, describe_model
+from polyvote.models.manifest import Bundle, Manifest
 
 
 def gather(name: str, sources: Sequence[Path], stated: Stated, rule: str | None) -> Bundle:

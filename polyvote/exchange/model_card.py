@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator, Sequence
 
-from polyvote.manifest import Manifest, Member
+from polyvote.models.manifest import Manifest, Member
 
 _MOST_LABELS = 50
 

@@ -4,7 +4,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from polyvote.system.machine import usable_memory_bytes
+from polyvote.common.machine import usable_memory_bytes
 
 # Decoders, rotation and compositing each keep a copy for a moment.
 _COPIES = 4

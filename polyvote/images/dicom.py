@@ -14,7 +14,7 @@ from pydicom import Dataset, encaps, filereader, uid
 from pydicom.pixels.processing import apply_color_lut, apply_modality_lut, convert_color_space
 from pydicom.pixels.utils import pixel_array
 
-from polyvote.errors import ImageError
+from polyvote.common.errors import ImageError
 from polyvote.images.raster import Raster
 from polyvote.images.reading import Reading
 from polyvote.images.source import Header, Source

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from functools import cached_property
 from typing import cast
 
-from polyvote.errors import ImageError
+from polyvote.common.errors import ImageError
 from polyvote.images.allowance import DECODING
 from polyvote.images.quiet import quietly
 from polyvote.images.reading import Reading

@@ -3,7 +3,7 @@
 import pi_heif
 from PIL import Image
 
-from polyvote.errors import ImageError
+from polyvote.common.errors import ImageError
 from polyvote.images.raster import Raster
 from polyvote.images.reading import Reading
 from polyvote.images.source import Header, Source

@@ -12,7 +12,7 @@ from PIL import (
     WebPImagePlugin,
 )
 
-from polyvote.errors import ImageError
+from polyvote.common.errors import ImageError
 from polyvote.images.orientation import exif_orientation, is_sideways, upright_image
 from polyvote.images.raster import Raster
 from polyvote.images.reading import Reading

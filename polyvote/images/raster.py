@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from polyvote.errors import ImageError
+from polyvote.common.errors import ImageError
 from polyvote.images.defects import brightest_sample, find_extremes, max_defects, over_channels
 from polyvote.images.reading import IntensityRange, Reading, SampleKind
 

@@ -3,15 +3,15 @@
 import numpy as np
 from PIL import Image
 
-from polyvote.arrays import Pixels
-from polyvote.errors import ImageError
+from polyvote.common.arrays import Pixels
+from polyvote.common.errors import ImageError
+from polyvote.common.options import MAX_PIXELS
 from polyvote.images.formats import open_file
 from polyvote.images.intensity import Intensities, find_intensities
 from polyvote.images.raster import Raster
 from polyvote.images.reading import IntensityRange, Reading, check_range
 from polyvote.images.source import Size
 from polyvote.images.units import check_units
-from polyvote.limits import MAX_PIXELS
 
 _DEFAULT_READING = Reading()
 

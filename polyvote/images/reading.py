@@ -5,8 +5,8 @@ from typing import Annotated, Literal
 
 from pydantic import Field, NonNegativeInt, field_validator
 
-from polyvote.errors import InvalidInputError
-from polyvote.record import Record
+from polyvote.common.errors import InvalidInputError
+from polyvote.common.records import Record
 
 IntensityRange = tuple[float, float]
 SampleKind = Literal["integer", "float"]

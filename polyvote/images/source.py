@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from PIL import Image
 
-from polyvote.errors import ImageError
+from polyvote.common.errors import ImageError
 from polyvote.images.raster import Raster
 from polyvote.images.reading import Reading
 

@@ -5,7 +5,7 @@ import math
 import numpy as np
 import tifffile
 
-from polyvote.errors import ImageError
+from polyvote.common.errors import ImageError
 from polyvote.images.quiet import raise_logged_errors
 from polyvote.images.raster import Raster
 from polyvote.images.reading import Reading

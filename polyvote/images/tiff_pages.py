@@ -7,7 +7,7 @@ from contextlib import suppress
 
 from tifffile import COMPRESSION, TIFF, TiffFile, TiffPageSeries
 
-from polyvote.errors import ImageError
+from polyvote.common.errors import ImageError
 from polyvote.images.ome import own_metadata
 from polyvote.images.quiet import raise_logged_errors
 

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from polyvote.errors import ImageError
+from polyvote.common.errors import ImageError
 from polyvote.images.defects import DARK_COUNTS, find_extremes
 from polyvote.images.reading import IntensityRange, Reading, SampleKind
 

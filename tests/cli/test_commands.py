@@ -138,9 +138,9 @@ def test_a_variable_does_what_its_flag_does_and_the_flag_wins(cli, colours, tmp_
 @pytest.mark.parametrize(
     ("imports", "absent"),
     [
-        ("app.cli", {"numpy", "pydantic", "sqlalchemy", "fastapi"}),
+        ("polyvote.app.cli", {"numpy", "pydantic", "sqlalchemy", "fastapi"}),
         (
-            "app.server.run, polyvote.quality.evaluation, training.datasets",
+            "polyvote.app.server.run, polyvote.evaluation.results, polyvote.training.datasets",
             {"torch", "alembic", "openvino"},
         ),
     ],

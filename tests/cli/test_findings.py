@@ -1,10 +1,10 @@
 import numpy as np
 import pytest
 
-from app.reports.findings import Findings
-from polyvote.fusion import Fusion
+from polyvote.app.reports.findings import Findings
+from polyvote.ensembling.fusion import Fusion
+from polyvote.evaluation.results import ReportData
 from polyvote.images import Reading
-from polyvote.quality.evidence import Evidence
 
 
 def test_a_reports_figures_are_those_worked_out_by_hand():
@@ -12,7 +12,7 @@ def test_a_reports_figures_are_those_worked_out_by_hand():
     members = np.stack([first_class, 1 - first_class], axis=2)
     rules, truth = {"mean": Fusion().fuse(members)}, np.array([0, 0, 1, 1])
     found = Findings(
-        Evidence(
+        ReportData(
             "t",
             "ab",
             "xy",

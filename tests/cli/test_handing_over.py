@@ -10,9 +10,9 @@ import onnxruntime
 import pytest
 
 from polyvote import read_image
-from polyvote.fusion import Fusion
-from polyvote.manifest import Bundle, Manifest
-from polyvote.names import Reference
+from polyvote.common.records import Reference
+from polyvote.ensembling.fusion import Fusion
+from polyvote.models.manifest import Bundle, Manifest
 from tests.support.models import (
     LABELS,
     bundle_of,

@@ -6,13 +6,13 @@ import numpy as np
 import pytest
 
 from polyvote import Ensemble
+from polyvote.common.errors import EngineError
+from polyvote.common.files import hash_file
+from polyvote.common.options import EngineOptions
+from polyvote.common.records import Reference
 from polyvote.engines.choice import choose_plan
-from polyvote.errors import EngineError
-from polyvote.gate import MAX_MEAN_CHANGE
-from polyvote.hashes import hash_file
-from polyvote.names import Reference
-from polyvote.options import EngineOptions
-from polyvote.variants import load_check, save_check
+from polyvote.models.gate import MAX_MEAN_CHANGE
+from polyvote.models.variants import load_check, save_check
 from tests.support.models import (
     RED,
     bundle_of,
@@ -97,9 +97,9 @@ def test_a_failure_keeps_the_variant_that_passed_and_damage_falls_back(
     register(3, 4)
     cli("optimize", "c", "--data", data, "--promote")
     passed = registry.resolve(Reference("c")).bundle.variants
-    monkeypatch.setattr("polyvote.gate.MAX_MEAN_CHANGE", 1e-9)
+    monkeypatch.setattr("polyvote.models.gate.MAX_MEAN_CHANGE", 1e-9)
     assert "failed its gate" in cli("optimize", "c", "--data", data).out
-    monkeypatch.setattr("polyvote.gate.MAX_MEAN_CHANGE", MAX_MEAN_CHANGE)
+    monkeypatch.setattr("polyvote.models.gate.MAX_MEAN_CHANGE", MAX_MEAN_CHANGE)
     assert registry.resolve(Reference("c")).bundle.variants == passed
 
     bundle, options = registry.resolve(Reference("c")).bundle, EngineOptions()
@@ -170,7 +170,7 @@ def test_neither_an_interruption_nor_a_useless_version_is_promoted(
         raise KeyboardInterrupt
 
     register(3)
-    monkeypatch.setattr("training.optimising.attach_int8", interrupt)
+    monkeypatch.setattr("polyvote.training.optimising.attach_int8", interrupt)
     cli("optimize", "c", "--data", data, "--promote", fails=True)
     registry.add_version(bundle_of("c", [colour_model(tmp_path / "wrong.onnx", 3, (1, 2, 0))]))
     printed = cli("optimize", "c@3", "--data", data, "--promote", "--no-int8", "--json", fails=True)

@@ -3,7 +3,7 @@ import time
 
 import pytest
 
-from registry import Registry, Sharing
+from polyvote.registry import Registry, Sharing
 from tests.support.models import RED, colour_bundle, picture
 from tests.support.scenarios import Traffic
 from tests.support.server import serving, wait_for

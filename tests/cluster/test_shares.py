@@ -2,9 +2,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from app.parsing import parse_replicas
-from polyvote.cluster.shares import share_of
-from polyvote.errors import ClusterError, InvalidInputError
+from polyvote.app.parsing import parse_replicas
+from polyvote.common.cluster import share_of
+from polyvote.common.errors import ClusterError, InvalidInputError
 
 GB = 1 << 30
 HEAD, PLAIN, CARDS = {"memory": 8 * GB}, {"CPU": 16, "memory": 64 * GB}, {"CPU": 8, "GPU": 2}

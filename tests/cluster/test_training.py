@@ -8,7 +8,7 @@ import pytest
 import safetensors.torch
 import timm
 
-from polyvote.names import Reference
+from polyvote.common.records import Reference
 from tests.support.server import POLYVOTE, wait_for
 from tests.support.services import kill_family
 from tests.training.conftest import TINY, write_tinted

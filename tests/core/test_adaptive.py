@@ -6,10 +6,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from polyvote import Ensemble
-from polyvote.arrays import softmax
+from polyvote.common.arrays import softmax
+from polyvote.common.errors import InvalidInputError
 from polyvote.engines.choice import REFERENCE_OPTIONS
-from polyvote.errors import InvalidInputError
-from polyvote.stopping import Stopping, confirm, fit_stopping
+from polyvote.ensembling.early_exit import EarlyExit, confirm, fit_early_exit
 from tests.support.models import RED, colour_bundle, expected, picture
 
 GREYISH = 150, 130, 110
@@ -25,7 +25,7 @@ def simulated(random, images, members=6, classes=4, noise=1.5):
 @given(st.integers(0, 1000), st.integers(1, 9), st.integers(2, 5))
 def test_the_unfitted_rule_never_changes_a_label(seed, members, classes):
     answers = simulated(np.random.default_rng(seed), 200, members, classes, noise=8)
-    assert confirm(Stopping.certain(tuple(range(members))), answers).agreement == 1
+    assert confirm(EarlyExit.certain(tuple(range(members))), answers).agreement == 1
 
 
 @pytest.mark.parametrize(("images", "most_voters"), [(20, 3.5), (90, 2.5), (2000, 2)])
@@ -34,15 +34,15 @@ def test_a_fitted_rule_keeps_new_labels_and_saves_work(images, most_voters, nois
     random, found = np.random.default_rng(0), []
     for _ in range(8):
         tuning, check, new = (simulated(random, n, noise=noise) for n in (images, images, 3000))
-        found.append(confirm(fit_stopping(tuning, check), new))
+        found.append(confirm(fit_early_exit(tuning, check), new))
     assert np.mean([each.agreement for each in found]) >= 0.995
     assert np.mean([each.mean_voters for each in found]) <= most_voters * (1 + noise) / 2
 
 
 def test_a_rule_that_the_check_split_refutes_gives_way_to_the_certain_one():
     random = np.random.default_rng(0)
-    fitted = fit_stopping(simulated(random, 500, noise=0.1), simulated(random, 500, noise=8))
-    assert fitted.leads == Stopping.certain(fitted.order).leads
+    fitted = fit_early_exit(simulated(random, 500, noise=0.1), simulated(random, 500, noise=8))
+    assert fitted.leads == EarlyExit.certain(fitted.order).leads
     assert fitted.confirmation.agreement == 1
 
 
@@ -50,12 +50,12 @@ def test_a_member_that_guesses_votes_last():
     random = np.random.default_rng(0)
     answers = simulated(random, 300)
     answers[1] = softmax(random.normal(0, 3, answers[1].shape))
-    assert fit_stopping(answers, answers).order[-1] == 1
+    assert fit_early_exit(answers, answers).order[-1] == 1
 
 
 def ensemble_of(tmp_path, **changes):
     bundle = colour_bundle(tmp_path, gains=(1.0, 2.0, 3.0))
-    changes["stopping"] = Stopping(order=(2, 0, 1), leads=(0.9, 0.9))
+    changes["early_exit"] = EarlyExit(order=(2, 0, 1), leads=(0.9, 0.9))
     manifest = bundle.manifest.model_copy(update=changes)
     return Ensemble(dataclasses.replace(bundle, manifest=manifest), REFERENCE_OPTIONS)
 

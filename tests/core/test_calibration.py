@@ -4,14 +4,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
-from polyvote.answers import Judge
-from polyvote.arrays import softmax
-from polyvote.fitting import Answered, fit_version
-from polyvote.fusion import RULES
-from polyvote.manifest import Manifest, Member
-from polyvote.preprocessing import Preprocessing
-from polyvote.quality.metrics import log_loss
-from polyvote.question import Question
+from polyvote.common.arrays import softmax
+from polyvote.ensembling.fusion import RULES
+from polyvote.ensembling.metrics import log_loss
+from polyvote.images.preprocessing import Preprocessing
+from polyvote.inference.options import PredictOptions
+from polyvote.inference.postprocessing import Postprocessor
+from polyvote.models.fitting import LabelledOutputs, fit_version
+from polyvote.models.manifest import Manifest, Member
 
 LABELS, WAY = tuple("abcd"), Preprocessing(height=8, width=8)
 BARE = Manifest.of(
@@ -23,7 +23,9 @@ def simulated(random, images, sharpness=1.0):
     """The truth is drawn from probabilities that the members know, but for noise and sharpness."""
     logits = random.normal(0, 3, (images, 4))
     truth = (logits + random.gumbel(size=logits.shape)).argmax(axis=1)
-    return Answered(softmax(sharpness * logits + random.normal(0, 0.3, (3, images, 4))), truth)
+    return LabelledOutputs(
+        softmax(sharpness * logits + random.normal(0, 0.3, (3, images, 4))), truth
+    )
 
 
 def fitted(random, images, sharpness=1.0, rule="mean"):
@@ -33,7 +35,9 @@ def fitted(random, images, sharpness=1.0, rule="mean"):
 
 def predictions(manifest, members, **chosen):
     names = [""] * members.shape[1]
-    return Judge(manifest, Question(**chosen)).answer(names, list(members.swapaxes(0, 1)))
+    return Postprocessor(manifest, PredictOptions(**chosen)).answer(
+        names, list(members.swapaxes(0, 1))
+    )
 
 
 @given(st.integers(0, 99), st.sampled_from([0.2, 1, 30]), st.sampled_from(list(RULES)))
@@ -55,7 +59,9 @@ def test_the_temperature_undoes_too_much_or_too_little_confidence(sharpness):
     manifest, new = fitted(random, 3000, sharpness), simulated(random, 3000, sharpness)
     assert manifest.calibration.temperature == pytest.approx(sharpness, rel=0.15)
     losses = [
-        log_loss(Judge(manifest, Question(calibrate=on)).fuse(new.members)[0], new.targets)
+        log_loss(
+            Postprocessor(manifest, PredictOptions(calibrate=on)).fuse(new.members)[0], new.targets
+        )
         for on in (True, False)
     ]
     assert losses[0] < 0.9 * losses[1]
@@ -68,7 +74,7 @@ def test_sets_hold_the_truth_as_often_as_was_asked(coverage, chosen):
     random, held = np.random.default_rng(0), []
     tuning, (members, truth) = simulated(random, 40), simulated(random, 40)
     for new in np.eye(40, dtype=bool):
-        parts = {"tuning": tuning, "check": Answered(members[:, ~new], truth[~new])}
+        parts = {"tuning": tuning, "check": LabelledOutputs(members[:, ~new], truth[~new])}
         manifest = fit_version(BARE, parts, "mean")
         heard = manifest.heard(members[:, new], chosen.get("mode"))
         [answer] = predictions(manifest, heard, coverage=coverage, **chosen)
@@ -88,12 +94,14 @@ def test_members_who_are_barely_sure_give_a_barely_sure_answer(own, calibrate, r
     assert answer.confidence < 0.35
     assert (answer.agreement, answer.needs_review) == (answer.label == "a", True)
     assert answer.uncertainty.entropy > 1.3
-    assurance = Judge(manifest, Question(fusion=rule, calibrate=calibrate)).assurance
-    assert (assurance.calibrated, bool(answer.prediction_set)) == (calibrate, calibrate)
+    calibration_status = Postprocessor(
+        manifest, PredictOptions(fusion=rule, calibrate=calibrate)
+    ).calibration_status
+    assert (calibration_status.calibrated, bool(answer.prediction_set)) == (calibrate, calibrate)
 
 
 def test_a_set_holds_its_label_where_the_check_split_was_surer_than_the_image():
-    sure = Answered(np.tile(np.eye(4) * 0.996 + 0.001, (3, 10, 1)), np.tile(range(4), 10))
+    sure = LabelledOutputs(np.tile(np.eye(4) * 0.996 + 0.001, (3, 10, 1)), np.tile(range(4), 10))
     manifest = fit_version(BARE, {"tuning": sure, "check": sure}, "majority")
     outvoted = np.array([[[0.5, 0.4, 0.05, 0.05]]] * 2 + [[[0.01, 0.97, 0.01, 0.01]]])
     [answer] = predictions(manifest, outvoted, coverage=0.1, top_k=1)
@@ -113,7 +121,9 @@ def test_a_set_holds_its_label_where_the_check_split_was_surer_than_the_image():
 def test_a_version_must_beat_guessing_by_more_than_luck(answers, truth, beaten):
     answers, truth = (np.array(list(map(LABELS.index, each))) for each in (answers, truth))
     members = np.tile(np.eye(4)[answers] * 0.6 + 0.1, (3, 1, 1))
-    parts = {n: Answered(members[:, i::2], truth[i::2]) for i, n in enumerate(("tuning", "check"))}
+    parts = {
+        n: LabelledOutputs(members[:, i::2], truth[i::2]) for i, n in enumerate(("tuning", "check"))
+    }
     assert fit_version(BARE, parts, "mean").guesses != beaten
 
 
@@ -129,9 +139,9 @@ def test_a_version_must_beat_guessing_by_more_than_luck(answers, truth, beaten):
 def test_no_guarantee_is_implied_where_there_is_none(images, chosen, calibrated, why):
     random = np.random.default_rng(0)
     manifest = fitted(random, images) if images else BARE
-    assurance = Judge(manifest, Question(**chosen)).assurance
-    assert (assurance.calibrated, assurance.coverage) == (calibrated, None)
-    assert why in assurance.note
+    calibration_status = Postprocessor(manifest, PredictOptions(**chosen)).calibration_status
+    assert (calibration_status.calibrated, calibration_status.coverage) == (calibrated, None)
+    assert why in calibration_status.note
     [answer] = predictions(manifest, simulated(random, 1).members, **chosen)
     assert answer.prediction_set is None
 

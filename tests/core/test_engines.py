@@ -11,16 +11,16 @@ import onnxruntime
 import pytest
 
 from polyvote import Ensemble
-from polyvote.engines import ENGINES, Plan, Slot
+from polyvote.common import machine
+from polyvote.common.concurrency import CrashError, run_isolated
+from polyvote.common.errors import EngineError
+from polyvote.common.options import EngineOptions
+from polyvote.engines import ENGINES, ModelConfig, Plan
 from polyvote.engines.choice import choose_plan
-from polyvote.engines.gpu.cards import gpu_names
+from polyvote.engines.gpu.devices import gpu_names
 from polyvote.engines.pool import MemberPool
 from polyvote.engines.side_by_side import CpuEngine
 from polyvote.engines.trial import run_trial
-from polyvote.errors import EngineError
-from polyvote.options import EngineOptions
-from polyvote.system import machine
-from polyvote.system.isolation import CrashError, run_isolated
 from tests.support.models import SIDE, colour_bundle, colour_model, slow_bundle
 
 needs_no_gpu = pytest.mark.skipif(
@@ -42,7 +42,7 @@ class Shortcut(CpuEngine):
     def precisions(self):
         return ("fp32",)
 
-    def load(self, slot, plan):
+    def load(self, config, plan):
         return lambda batch: batch.mean(axis=(2, 3)) + np.float32([self.error, 0, 0])
 
 
@@ -137,10 +137,10 @@ def test_a_remembered_plan_that_no_longer_works_is_chosen_afresh(tmp_path, home)
 def first_runs_at_once(path):
     sys.setswitchinterval(1e-6)
     plan = Plan.side_by_side("openvino", "cpu", "fp32", cores=8, members=8)
-    slot, together = Slot(path, SIDE, SIDE, max_images=1, streams=1), threading.Barrier(8)
+    config, together = ModelConfig(path, SIDE, SIDE, max_images=1, streams=1), threading.Barrier(8)
 
     def load_and_run(_):
-        run = ENGINES["openvino", "cpu"].load(slot, plan)
+        run = ENGINES["openvino", "cpu"].load(config, plan)
         together.wait()
         return run(np.ones((1, 3, SIDE, SIDE), np.float32)).tolist()
 

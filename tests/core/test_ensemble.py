@@ -6,10 +6,10 @@ import pytest
 from onnx import helper
 
 import polyvote
+from polyvote.common.errors import DamagedFileError, InvalidInputError, NotFoundError
 from polyvote.engines.choice import REFERENCE_OPTIONS
-from polyvote.errors import DamagedFileError, InvalidInputError, NotFoundError
 from polyvote.exchange.exports import write_export
-from polyvote.manifest import Bundle, Manifest
+from polyvote.models.manifest import Bundle, Manifest
 from tests.support.models import (
     BLUE,
     GREEN,

@@ -12,11 +12,11 @@ from sklearn.linear_model import Ridge
 from sklearn.metrics import log_loss, roc_auc_score
 from sklearn.model_selection import cross_val_predict
 
-from polyvote.arrays import softmax
-from polyvote.errors import InvalidInputError
-from polyvote.fusion import RULES, Fusion, fit_fusion
-from polyvote.manifest import Manifest, Member
-from polyvote.quality.metrics import euc, measure
+from polyvote.common.arrays import softmax
+from polyvote.common.errors import InvalidInputError
+from polyvote.ensembling.fusion import RULES, Fusion, fit_fusion
+from polyvote.ensembling.metrics import euc, measure
+from polyvote.models.manifest import Manifest, Member
 
 MEMBER = Member(
     name="m", sha256="0" * 64, labels=("a", "b"), preprocessing={"height": 8, "width": 8}

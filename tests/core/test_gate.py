@@ -7,14 +7,14 @@ import onnx
 import pytest
 from onnx import TensorProto, helper
 
+from polyvote.common.errors import EngineError
+from polyvote.common.options import EngineOptions
 from polyvote.engines import ENGINES, Plan
 from polyvote.engines.open_vino import OpenVinoCpu
 from polyvote.engines.trial import answers, measure_parity, run_trial
-from polyvote.errors import EngineError
-from polyvote.graphs.graph import load_graph
-from polyvote.manifest import Manifest
-from polyvote.options import EngineOptions
-from polyvote.probes import choose_probes, save_probes
+from polyvote.models.gate import choose_probes, save_probes
+from polyvote.models.graph import load_graph
+from polyvote.models.manifest import Manifest
 from tests.support.bf16 import RoundingOpenVino
 from tests.support.models import MEAN, bundle_of, member_of, residual_model
 

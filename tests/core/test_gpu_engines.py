@@ -19,9 +19,11 @@ from hypothesis import strategies as st
 from onnx import helper
 
 from polyvote import Ensemble
-from polyvote.engines import ENGINES, Plan, Seat, diagnosis
+from polyvote.common.errors import EngineError, LoadError
+from polyvote.common.options import EngineOptions
+from polyvote.engines import ENGINES, MemberSpec, Plan, diagnosis
 from polyvote.engines.gpu import tensorrt
-from polyvote.engines.gpu.cards import Gpu
+from polyvote.engines.gpu.devices import Gpu
 from polyvote.engines.gpu.engine import BATCH_SIZES, _PaddedRunner
 from polyvote.engines.gpu.onnx_runtime import BoundOnnxRuntime
 from polyvote.engines.gpu.pytorch import CompiledPyTorch
@@ -29,10 +31,8 @@ from polyvote.engines.gpu.session import ReadWriteLock
 from polyvote.engines.onnx_runtime import open_session
 from polyvote.engines.pool import MemberPool
 from polyvote.engines.trial import answers, run_trial
-from polyvote.errors import EngineError, LoadError
-from polyvote.manifest import Bundle, Manifest
-from polyvote.options import EngineOptions
-from polyvote.stopping import Stopping
+from polyvote.ensembling.early_exit import EarlyExit
+from polyvote.models.manifest import Bundle, Manifest
 from tests.support.models import colour_model, member_of, residual_model, save_graph, slow_bundle
 
 PIXELS = np.random.default_rng(0).integers(256, size=(100, 1, 1, 3), dtype=np.uint8)
@@ -52,11 +52,11 @@ class SmallGpus(BoundOnnxRuntime):
         super().__init__("bound", "cpu")
         self.room, self.message, self.opened, self.uploads = room, message, {}, []
 
-    def open_device(self, seats, sizes, plan, device_id):
-        if len(seats) * sizes[-1] > self.room:
+    def open_device(self, specs, sizes, plan, device_id):
+        if len(specs) * sizes[-1] > self.room:
             raise RuntimeError(self.message)
-        self.opened[device_id] = [seat.name for seat in seats], sizes[-1]
-        session = super().open_device(seats, sizes, plan, device_id)
+        self.opened[device_id] = [spec.name for spec in specs], sizes[-1]
+        session = super().open_device(specs, sizes, plan, device_id)
         upload = session.upload
 
         def noting(buffer_id, size, pixels):
@@ -135,14 +135,14 @@ def test_members_that_never_fit_are_refused_and_leave_no_thread(bundle, monkeypa
 
 
 def test_undecided_images_go_on_in_smaller_batches(bundle, monkeypatch):
-    stopping = Stopping(order=(1, 0, 2), leads=(0.2, 0.2))
-    manifest = bundle.manifest.model_copy(update={"stopping": stopping})
+    early_exit = EarlyExit(order=(1, 0, 2), leads=(0.2, 0.2))
+    manifest = bundle.manifest.model_copy(update={"early_exit": early_exit})
     bundle = dataclasses.replace(bundle, manifest=manifest)
     plan = plan_for(monkeypatch, engine := SmallGpus())
     with contextlib.closing(MemberPool(bundle, plan)) as pool:
         found = pool.run([pool.prepare(x) for x in PIXELS[:64]], "adaptive").probabilities
     assert found == pytest.approx(
-        stopping.replay(answers(bundle, REFERENCE, PIXELS[:64])), abs=1e-5
+        early_exit.replay(answers(bundle, REFERENCE, PIXELS[:64])), abs=1e-5
     )
     first, *later = (size for _, size, _ in engine.uploads)
     assert max(later) < first == 64
@@ -206,7 +206,7 @@ def test_fp16_leaves_the_stem_in_float32(sensitive_stem, monkeypatch, name):
 
 def test_no_member_runs_on_a_stream_for_uploads(monkeypatch):
     torch = pytest.importorskip("torch")
-    from polyvote.engines.torch_card import card
+    from polyvote.engines.torch_backend import card
 
     drawn = collections.defaultdict(itertools.count)
 
@@ -259,12 +259,12 @@ class FakeCuda:
             session.run = session.run_with_iobinding = Mock(side_effect=RuntimeError(failure))
         return session
 
-    def open_member(self, seat, name, precision, device_id=0, sizes=(1,)):
+    def open_member(self, spec, name, precision, device_id=0, sizes=(1,)):
         """The model and the providers of each of the member's sessions."""
         engine = ENGINES[name, "cuda"]
         (plan,) = engine.plans(precision, cores=1, members=1)
         self.opened.clear()
-        engine.open_device([seat], sizes, plan, device_id)
+        engine.open_device([spec], sizes, plan, device_id)
         return self.opened[1:]  # after the one that normalises
 
 
@@ -274,9 +274,11 @@ def cuda(monkeypatch):
 
 
 @pytest.fixture
-def seat(bundle, tmp_path):
+def spec(bundle, tmp_path):
     member = bundle.manifest.members[0]
-    return Seat("a", bundle.files[member.sha256], member.preprocessing, 3, cache=tmp_path / "cache")
+    return MemberSpec(
+        "a", bundle.files[member.sha256], member.preprocessing, 3, cache=tmp_path / "cache"
+    )
 
 
 @pytest.mark.parametrize(
@@ -334,30 +336,30 @@ def test_pytorch_says_why_it_cannot_use_a_gpu(monkeypatch):
         ("tensorrt", "fp16", [(CUDA, 0), (TENSORRT, 0)]),
     ],
 )
-def test_tf32_is_off_wherever_float32_is_promised(cuda, seat, name, precision, sessions):
-    opened = [providers for _, providers in cuda.open_member(seat, name, precision)]
+def test_tf32_is_off_wherever_float32_is_promised(cuda, spec, name, precision, sessions):
+    opened = [providers for _, providers in cuda.open_member(spec, name, precision)]
     assert [(each[0][0], dict(each)[CUDA]["use_tf32"]) for each in opened] == sessions
 
 
-def test_tensorrt_gets_the_body_with_its_shape_and_no_explicit_profile(cuda, seat):
-    _, (body, providers) = cuda.open_member(seat, "tensorrt", "fp16", device_id=1)
+def test_tensorrt_gets_the_body_with_its_shape_and_no_explicit_profile(cuda, spec):
+    _, (body, providers) = cuda.open_member(spec, "tensorrt", "fp16", device_id=1)
     assert open_session(body, [CPU]).get_inputs()[0].shape[1:] == [16, 16, 16]
     (_, options), (second, _), _ = providers
     assert (second, options["device_id"], options["trt_fp16_enable"]) == (CUDA, 1, True)
     assert not [option for option in options if "profile" in option]
 
 
-def test_warm_up_starts_with_both_ends_of_tensorrts_range(seat):
-    session, runner = Mock(), _PaddedRunner([seat], BATCH_SIZES)
+def test_warm_up_starts_with_both_ends_of_tensorrts_range(spec):
+    session, runner = Mock(), _PaddedRunner([spec], BATCH_SIZES)
     runner.load(Mock(return_value=session), [0], shards=1)
     runner.close()
     assert [call.args[1] for call in session.warm_up.call_args_list] == [64, 1, 8, 32]
 
 
-def test_tensorrt_keeps_an_engine_for_all_that_it_depends_on(cuda, seat):
+def test_tensorrt_keeps_an_engine_for_all_that_it_depends_on(cuda, spec):
     def engines_after(*arguments):
-        cuda.open_member(seat, "tensorrt", *arguments)
-        return len(list(seat.cache.iterdir()))
+        cuda.open_member(spec, "tensorrt", *arguments)
+        return len(list(spec.cache.iterdir()))
 
     loads = ("fp16", 0), ("fp16", 0), ("fp16", 1), ("fp32", 1), ("fp32", 1, (1, 8))
     assert [engines_after(*each) for each in loads] == [1, 1, 2, 3, 4]
@@ -375,9 +377,9 @@ def test_tensorrt_10_is_required_and_is_loaded_without_tf32(monkeypatch):
     assert (tensorrt.load_tensorrt(), os.environ["NVIDIA_TF32_OVERRIDE"]) == (101601, "0")
 
 
-def test_a_member_that_allows_no_cuda_graph_loads_with_a_warning(cuda, seat, caplog):
+def test_a_member_that_allows_no_cuda_graph_loads_with_a_warning(cuda, spec, caplog):
     cuda.allows_graphs = False
-    opened = cuda.open_member(seat, "onnxruntime", "fp32")
+    opened = cuda.open_member(spec, "onnxruntime", "fp32")
     assert [providers[0][1]["enable_cuda_graph"] for _, providers in opened] == [1, 0]
     assert "member a has nodes that run on the CPU" in caplog.text
 

@@ -5,17 +5,17 @@ import subprocess
 
 import pytest
 
-from polyvote.engines.gpu import cards, tensorrt
-from polyvote.engines.gpu.cards import gpu_key, has_gpu_driver
+from polyvote.common import machine
+from polyvote.engines.gpu import devices, tensorrt
+from polyvote.engines.gpu.devices import gpu_key, has_gpu_driver
 from polyvote.engines.interface import machine_key
-from polyvote.system import machine
 
 
 @pytest.fixture
 def write(tmp_path, monkeypatch):
     """Writes a file under a folder that takes the root's place."""
-    monkeypatch.setattr(cards, "_ROOT", tmp_path)
-    monkeypatch.setattr(cards, "_WINDOWS", False)
+    monkeypatch.setattr(devices, "_ROOT", tmp_path)
+    monkeypatch.setattr(devices, "_WINDOWS", False)
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
 
     def write(name, text=""):
@@ -60,7 +60,7 @@ def test_the_gpu_key_follows_the_gpus_and_the_driver_on_linux(write, monkeypatch
 
 
 def test_a_gpu_is_found_and_keyed_on_windows(write, monkeypatch, tmp_path):
-    monkeypatch.setattr(cards, "_WINDOWS", True)
+    monkeypatch.setattr(devices, "_WINDOWS", True)
     monkeypatch.setenv("SYSTEMROOT", str(tmp_path))
     assert not has_gpu_driver()
     write("System32/nvcuda.dll", "old")
@@ -68,7 +68,7 @@ def test_a_gpu_is_found_and_keyed_on_windows(write, monkeypatch, tmp_path):
     keys = [gpu_key()]
     write("System32/nvcuda.dll", "newer")
     keys.append(gpu_key())
-    monkeypatch.setattr(cards, "_nvml_names", lambda: [b"Another GPU"])
+    monkeypatch.setattr(devices, "_nvml_names", lambda: [b"Another GPU"])
     assert len({*keys, gpu_key()}) == 3
 
 

@@ -3,8 +3,8 @@ import onnx
 import pytest
 from onnx import helper, numpy_helper
 
-from polyvote.errors import ModelError
-from polyvote.graphs.check import Stated, describe_model
+from polyvote.common.errors import ModelError
+from polyvote.exchange.onnx_check import Stated, describe_model
 from tests.support.models import LABELS, SIDE, colour_model, save_graph
 
 STATED = Stated(labels=LABELS)

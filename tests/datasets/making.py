@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from polyvote.preprocessing import Preprocessing
-from training.datasets import Dataset, Part, list_samples, prepare
+from polyvote.images.preprocessing import Preprocessing
+from polyvote.training.datasets import Dataset, Part, list_samples, prepare
 
 SIDE = 8
 

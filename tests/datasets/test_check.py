@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 import tifffile
 
-from polyvote.errors import DataError
+from polyvote.common.errors import DataError
 from polyvote.images import Reading
-from polyvote.preprocessing import Preprocessing
+from polyvote.images.preprocessing import Preprocessing
 from tests.datasets.making import class_sizes, prepared, write_folders, write_image, write_table
 
 GOOD = {"train/a": range(10), "train/b": range(10, 20)}

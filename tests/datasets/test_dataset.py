@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 import tifffile
 
-from polyvote.errors import DataError, StorageError
-from polyvote.hashes import hash_file, hash_pixels
-from polyvote.preprocessing import Preprocessing
+from polyvote.common.errors import DataError, StorageError
+from polyvote.common.files import hash_file, hash_pixels
+from polyvote.images.preprocessing import Preprocessing
 from tests.datasets.making import open_dataset, pixels_of, prepared, write_folders, write_image
 
 

@@ -7,9 +7,9 @@ import numpy as np
 import pydicom
 import pytest
 
-from polyvote.errors import DataError, NotFoundError
+from polyvote.common.errors import DataError, NotFoundError
+from polyvote.training.datasets import find_images, list_samples
 from tests.datasets.making import write_folders, write_image
-from training.datasets import find_images, list_samples
 
 
 def listed(root: Path) -> list[tuple[str, str, str | None]]:

@@ -5,9 +5,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from polyvote.errors import DataError
+from polyvote.common.errors import DataError
+from polyvote.training.datasets import Dataset
 from tests.datasets.making import class_sizes, parts_by_hash, prepared, write_table
-from training.datasets import Dataset
 
 Row = tuple[int, str, str, str]
 

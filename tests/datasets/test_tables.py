@@ -3,9 +3,9 @@ from pathlib import Path
 
 import pytest
 
-from polyvote.errors import DataError
+from polyvote.common.errors import DataError
+from polyvote.training.datasets import Sample, list_samples
 from tests.datasets.making import write_image
-from training.datasets import Sample, list_samples
 
 PLAIN = "path,label,split,fold,group\nx/1.png,007,train,1,p1\nx/2.png,é,val,2,\n"
 

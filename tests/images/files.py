@@ -12,7 +12,7 @@ import tifffile
 from PIL import ExifTags, Image, ImageOps
 from pydicom import Dataset, FileMetaDataset, encaps, uid
 
-from polyvote.errors import ImageError
+from polyvote.common.errors import ImageError
 from polyvote.images import read_image
 
 HEIGHT, WIDTH = 32, 48

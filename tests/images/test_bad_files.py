@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from PIL import Image
 from pydicom import uid
 
-from polyvote.errors import ImageError
+from polyvote.common.errors import ImageError
 from polyvote.images import Reading, read_image
 from tests.images.files import (
     ALPHA,

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pydantic import ValidationError
 
-from polyvote.errors import InvalidInputError
+from polyvote.common.errors import InvalidInputError
 from polyvote.images import Reading, fit_reading, measure_intensity, read_image
 from tests.images.files import (
     GREY,

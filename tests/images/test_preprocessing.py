@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from polyvote.errors import ImageError
+from polyvote.common.errors import ImageError
 from polyvote.images import read_image
-from polyvote.preprocessing import Preprocessing
+from polyvote.images.preprocessing import Preprocessing
 from tests.images.files import (
     ALPHA,
     GREY,

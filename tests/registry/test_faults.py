@@ -8,12 +8,12 @@ from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 from sqlalchemy import NullPool, create_engine, text
 
-from polyvote.errors import StorageError
+from polyvote.common.errors import StorageError
+from polyvote.common.records import Reference
 from polyvote.exchange.exports import write_export
-from polyvote.names import Reference
-from registry import Registry
-from registry.database import SCHEMA_REVISION
-from registry.tables import Base
+from polyvote.registry import Registry
+from polyvote.registry.database import SCHEMA_REVISION
+from polyvote.registry.tables import Base
 from tests.support.models import colour_bundle
 from tests.support.scenarios import kill_writers
 from tests.support.server import POLYVOTE, open_registry, partial_files, stored_files

@@ -9,9 +9,9 @@ import time
 import pytest
 from filelock import FileLock
 
-from polyvote.errors import ConflictError, NotFoundError
+from polyvote.common.errors import ConflictError, NotFoundError
 from polyvote.exchange.exports import write_export
-from registry import Registry
+from polyvote.registry import Registry
 from tests.support.models import colour_bundle
 from tests.support.server import POLYVOTE, with_own_mounts
 

@@ -4,10 +4,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from polyvote.errors import ConflictError, DamagedFileError, InvalidInputError, NotFoundError
-from polyvote.names import Reference
-from polyvote.probes import save_probes, synthetic_probes
-from registry import Registry
+from polyvote.common.errors import ConflictError, DamagedFileError, InvalidInputError, NotFoundError
+from polyvote.common.records import Reference
+from polyvote.models.gate import save_probes, synthetic_probes
+from polyvote.registry import Registry
 from tests.support.models import colour_bundle, colour_model, member_of
 from tests.support.server import stored_files
 

@@ -8,11 +8,11 @@ from pathlib import Path
 import pytest
 
 from polyvote import Ensemble
+from polyvote.common.options import EngineOptions
+from polyvote.common.records import Reference
 from polyvote.engines.choice import REFERENCE_OPTIONS
 from polyvote.exchange.exports import read_export
-from polyvote.names import Reference
-from polyvote.options import EngineOptions
-from registry import Registry
+from polyvote.registry import Registry
 from tests.support.models import RED, expected, picture
 
 

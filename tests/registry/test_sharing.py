@@ -8,10 +8,10 @@ import sys
 import pytest
 from s3fs import S3FileSystem
 
-from polyvote.errors import DamagedFileError, StorageError
-from polyvote.names import Reference
-from polyvote.probes import save_probes, synthetic_probes
-from registry import Registry, Sharing
+from polyvote.common.errors import DamagedFileError, StorageError
+from polyvote.common.records import Reference
+from polyvote.models.gate import save_probes, synthetic_probes
+from polyvote.registry import Registry, Sharing
 from tests.support.models import RED, colour_bundle, expected, picture, write_colours
 from tests.support.server import REFERENCE, serving, stored_files, wait_for
 

@@ -1,6 +1,6 @@
 import pytest
 
-from registry import Registry
+from polyvote.registry import Registry
 from tests.support.models import colour_bundle, slow_bundle
 from tests.support.server import serving
 

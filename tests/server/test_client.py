@@ -8,9 +8,9 @@ import pytest
 import polyvote
 from polyvote.engines.choice import REFERENCE_OPTIONS
 from polyvote.images import Reading
-from polyvote.manifest import Bundle, Manifest
-from polyvote.preprocessing import Preprocessing
-from registry import Registry
+from polyvote.images.preprocessing import Preprocessing
+from polyvote.models.manifest import Bundle, Manifest
+from polyvote.registry import Registry
 from tests.support.models import BLUE, GREEN, RED, SIDE, colour_bundle, picture, slow_bundle
 from tests.support.server import serving, wait_for
 

@@ -7,8 +7,8 @@ import socket
 import uvicorn
 from starlette.responses import PlainTextResponse
 
-from app.server import connections
-from app.server.run import open_port
+from polyvote.app.server import connections
+from polyvote.app.server.run import open_port
 from tests.support.server import serving
 
 REQUEST = b"GET / HTTP/1.1\r\nHost: localhost\r\n\r\n"

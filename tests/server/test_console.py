@@ -5,8 +5,8 @@ import shutil
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from polyvote.manifest import Bundle, Manifest
-from registry import Registry
+from polyvote.models.manifest import Bundle, Manifest
+from polyvote.registry import Registry
 from tests.support.models import BLUE, RED, colour_model, member_of, picture
 from tests.support.server import serving
 

@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 from polyvote import read_image
-from polyvote.calibration import Calibration
-from polyvote.manifest import Bundle
-from polyvote.stopping import Stopping
-from registry import Registry
+from polyvote.ensembling.calibration import Calibration
+from polyvote.ensembling.early_exit import EarlyExit
+from polyvote.models.manifest import Bundle
+from polyvote.registry import Registry
 from tests.support.models import RED, SIDE, colour_bundle, expected, picture
 from tests.support.server import serving
 
@@ -22,7 +22,7 @@ def server(tmp_path_factory):
     folder = tmp_path_factory.mktemp("fitted")
     bundle, truths = colour_bundle(folder, layers=1), np.linspace(0.05, 1, 19).tolist()
     fitted = {
-        "stopping": Stopping(order=(1, 0), leads=(0.9,)),
+        "early_exit": EarlyExit(order=(1, 0), leads=(0.9,)),
         "calibration": Calibration(rule="mean", mode="full", temperature=2, truths=truths),
     }
     Registry(folder / "home").add_version(

@@ -4,8 +4,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from polyvote.names import Reference
-from registry import Registry
+from polyvote.common.records import Reference
+from polyvote.registry import Registry
 from tests.support.models import RED, bundle_of, colour_bundle, colour_model, expected, picture
 from tests.support.scenarios import swap_under_load
 from tests.support.server import POLYVOTE, serving, wait_for

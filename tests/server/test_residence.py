@@ -4,13 +4,13 @@ import asyncio
 
 import pytest
 
-from app.server import routing
-from app.server.service import Service
-from app.settings import Limits
+from polyvote.app.server import routing
+from polyvote.app.server.service import Service
+from polyvote.app.settings import Limits
+from polyvote.common.errors import EngineError, LoadError
+from polyvote.common.records import Reference
 from polyvote.engines import REFERENCE
 from polyvote.engines.choice import REFERENCE_OPTIONS
-from polyvote.errors import EngineError, LoadError
-from polyvote.names import Reference
 from tests.support.models import colour_bundle
 
 LIVE = Reference("colours")

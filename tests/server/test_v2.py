@@ -5,7 +5,7 @@ import pytest
 import tritonclient.http as triton
 from tritonclient.utils import InferenceServerException
 
-from registry import Registry
+from polyvote.registry import Registry
 from tests.support.models import BLUE, LABELS, RED, colour_bundle, expected, picture
 from tests.support.server import serving
 

@@ -5,7 +5,7 @@ import onnx
 from onnx import helper
 
 from polyvote.engines.open_vino import OpenVinoCpu
-from polyvote.graphs.graph import Graph
+from polyvote.models.graph import Graph
 
 _ARITHMETIC = {"Conv", "Gemm", "MatMul", "Add", "Sub", "Mul", "GlobalAveragePool"}
 

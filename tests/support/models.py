@@ -7,9 +7,9 @@ import onnx
 from onnx import helper, numpy_helper
 from PIL import Image
 
-from polyvote.hashes import hash_file
-from polyvote.manifest import Bundle, Manifest, Member
-from polyvote.preprocessing import Preprocessing
+from polyvote.common.files import hash_file
+from polyvote.images.preprocessing import Preprocessing
+from polyvote.models.manifest import Bundle, Manifest, Member
 
 LABELS = ("red", "green", "blue")
 RED, GREEN, BLUE = (220, 30, 30), (30, 220, 30), (30, 30, 220)

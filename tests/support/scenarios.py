@@ -13,7 +13,7 @@ from pathlib import Path
 
 import aiohttp
 
-from polyvote.names import Reference
+from polyvote.common.records import Reference
 from tests.support.models import expected, picture
 from tests.support.server import open_registry
 

@@ -16,10 +16,10 @@ import psutil
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from polyvote.system.atomic import PARTIAL_SUFFIX
-from registry import Registry, Sharing
+from polyvote.common.files import PARTIAL_SUFFIX
+from polyvote.registry import Registry, Sharing
 
-POLYVOTE = (sys.executable, "-m", "app")
+POLYVOTE = (sys.executable, "-m", "polyvote")
 ADMIN = {"Authorization": "Bearer secret"}
 # Naming the float32 reference saves the trial of engines, and makes answers exact.
 REFERENCE = ("--engine", "onnxruntime", "--device", "cpu", "--precision", "fp32")

@@ -15,7 +15,7 @@ import psutil
 import psycopg
 import s3fs
 
-from polyvote.cluster import private_environment
+from polyvote.common.cluster import private_environment
 from tests.support.server import wait_for
 
 POSTGRES = shutil.which("postgres") or max(

@@ -11,9 +11,9 @@ import timm
 import torch
 from torch import nn
 
-from polyvote.engines import ENGINES, Slot
-from polyvote.errors import TrainingError
-from training.activations import (
+from polyvote.common.errors import TrainingError
+from polyvote.engines import ENGINES, ModelConfig
+from polyvote.training.activations import (
     ACTIVATIONS,
     Factors,
     Place,
@@ -252,7 +252,7 @@ def test_openvino_has_registers_enough_to_fuse_it_between_convolutions(name, tmp
     (path := tmp_path / "network.onnx").write_bytes(export(network, x))
     engine = ENGINES["openvino", "cpu"]
     # It fuses most when a call holds one image.
-    run = engine.load(Slot(path, 9, 9, 1, 1), engine.plans("fp32", cores=1, members=1)[0])
+    run = engine.load(ModelConfig(path, 9, 9, 1, 1), engine.plans("fp32", cores=1, members=1)[0])
     answer = run(x.numpy())
     np.testing.assert_allclose(answer, network(x).detach(), rtol=1e-4, atol=1e-4)
 

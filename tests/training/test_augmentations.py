@@ -10,8 +10,8 @@ from scipy.fft import dctn
 from scipy.ndimage import gaussian_filter
 from sklearn.decomposition import PCA
 
-from polyvote.errors import InvalidInputError
-from training.augmentations import AUGMENTATIONS, augment, bases, contact_sheet, growth
+from polyvote.common.errors import InvalidInputError
+from polyvote.training.augmentations import AUGMENTATIONS, augment, bases, contact_sheet, growth
 
 
 @dataclass

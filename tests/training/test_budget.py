@@ -4,18 +4,18 @@ from types import SimpleNamespace
 
 import pytest
 
-from app.cli import train as train_command
+from polyvote.app.cli import train as train_command
+from polyvote.training import pipeline, trainer
+from polyvote.training.loop import epochs
+from polyvote.training.loop.stepping import Stepper
+from polyvote.training.plans import plan_networks
+from polyvote.training.recipes import find_recipe
+from polyvote.training.scheduling import budget as budgets
+from polyvote.training.scheduling import crew, making, pacing
+from polyvote.training.scheduling.budget import Budget
+from polyvote.training.scheduling.costs import Costs
+from polyvote.training.scheduling.pacing import Pace
 from tests.training.conftest import TINY
-from training import pipeline, trainer
-from training.loop import epochs
-from training.loop.stepping import Stepper
-from training.plans import plan_networks
-from training.recipes import find_recipe
-from training.scheduling import budget as budgets
-from training.scheduling import crew, making, pacing
-from training.scheduling.budget import Budget
-from training.scheduling.costs import Costs
-from training.scheduling.pacing import Pace
 
 
 class KnownCosts(Costs):

@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from polyvote.fitting import Answered
+from polyvote.models.fitting import LabelledOutputs
+from polyvote.training.comparison.folds import make_folds
+from polyvote.training.comparison.outcomes import Trial
+from polyvote.training.comparison.report import paired_bootstrap, summarise
+from polyvote.training.datasets import list_samples
 from tests.training.conftest import TINY, write_tinted
-from training.comparison.folds import make_folds
-from training.comparison.outcomes import Trial
-from training.comparison.report import paired_bootstrap, summarise
-from training.datasets import list_samples
 
 QUICK = *TINY, "--members", 2, "--epochs", 1, "--copies", 1, "--folds", 2
 
@@ -110,8 +110,8 @@ def test_a_fold_of_one_class_has_an_accuracy_but_no_euc():
         "d",
         "r",
         "mean",
-        Answered(answers, np.array([0, 1])),
-        Answered(answers, np.array([0, 0])),
+        LabelledOutputs(answers, np.array([0, 1])),
+        LabelledOutputs(answers, np.array([0, 0])),
         [1],
         1,
     )
@@ -131,7 +131,9 @@ def test_the_bootstrap_agrees_with_scipys():
 def test_six_wins_in_six_data_sets_give_wilcoxons_exact_p():
     def trial(data, recipe, wrong):
         truth = np.arange(20) % 2
-        answers = Answered((np.eye(2)[truth ^ (np.arange(20) < wrong)] * 0.8 + 0.1)[None], truth)
+        answers = LabelledOutputs(
+            (np.eye(2)[truth ^ (np.arange(20) < wrong)] * 0.8 + 0.1)[None], truth
+        )
         return Trial(str(data), recipe, "mean", answers, answers, [1], 1)
 
     trials = [

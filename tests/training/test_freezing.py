@@ -5,12 +5,12 @@ import timm
 import torch
 from safetensors.torch import save_file
 
-from polyvote.errors import TrainingError
-from polyvote.names import Reference
+from polyvote.common.errors import TrainingError
+from polyvote.common.records import Reference
+from polyvote.training.networks import Blueprint
+from polyvote.training.networks.freezing import freeze
+from polyvote.training.recipes import find_recipe
 from tests.training.conftest import TINY
-from training.networks import Blueprint
-from training.networks.freezing import freeze
-from training.recipes import find_recipe
 
 
 @pytest.fixture

@@ -5,9 +5,9 @@ import sys
 import pytest
 import torch
 
-from polyvote.system.machine import usable_cores
+from polyvote.common.machine import usable_cores
+from polyvote.training import trainer
 from tests.training.conftest import TINY
-from training import trainer
 
 without_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="the GPU works")
 _NOTE_SETTING_AS_TORCH_LOADS = """
@@ -26,10 +26,10 @@ sys.addaudithook(note)
     ("module", "own", "spins"),
     [
         ("app.cli, torch", {}, "10000"),
-        ("training.hardware", {}, "10000"),
-        ("training.on_ray.tasks", {}, "10000"),
-        ("training.hardware", {"GOMP_SPINCOUNT": "5"}, "5"),
-        ("training.hardware", {"OMP_WAIT_POLICY": "ACTIVE"}, "None"),
+        ("polyvote.training.hardware", {}, "10000"),
+        ("polyvote.training.on_ray.tasks", {}, "10000"),
+        ("polyvote.training.hardware", {"GOMP_SPINCOUNT": "5"}, "5"),
+        ("polyvote.training.hardware", {"OMP_WAIT_POLICY": "ACTIVE"}, "None"),
     ],
 )
 def test_spinning_is_limited_before_torch_loads_unless_the_user_has_chosen(module, own, spins):

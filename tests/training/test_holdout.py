@@ -3,7 +3,7 @@
 import dataclasses
 import shutil
 
-from polyvote.names import Reference
+from polyvote.common.records import Reference
 from tests.support.server import REFERENCE
 from tests.training.conftest import write_tinted
 

@@ -8,8 +8,8 @@ import torch
 from PIL import Image
 from safetensors.torch import save_file
 
-from polyvote.preprocessing import Preprocessing
-from polyvote.probes import synthetic_probes
+from polyvote.images.preprocessing import Preprocessing
+from polyvote.models.gate import synthetic_probes
 from tests.support.server import REFERENCE
 
 MODEL = "test_resnet.r160_in1k"

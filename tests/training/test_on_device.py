@@ -7,22 +7,22 @@ import torch
 from torch import nn
 from torch._subclasses import FakeTensorMode
 
+from polyvote.common.errors import LoadError
 from polyvote.engines import ENGINES, Plan
-from polyvote.engines.torch_card.translating import translate
+from polyvote.engines.torch_backend.translating import translate
 from polyvote.engines.trial import answers
-from polyvote.errors import LoadError
-from polyvote.graphs.check import Embedded
-from polyvote.preprocessing import Preprocessing
+from polyvote.exchange.onnx_check import Embedded
+from polyvote.images.preprocessing import Preprocessing
+from polyvote.training.activations import ACTIVATIONS, replace_activations
+from polyvote.training.export import export_onnx
+from polyvote.training.hardware import Hardware
+from polyvote.training.loop.batches import Feed
+from polyvote.training.loop.epochs import Length, fit
+from polyvote.training.loop.resident import ResidentFeed, training_feed
+from polyvote.training.loop.stepping import Stepper
+from polyvote.training.networks import Blueprint
+from polyvote.training.recipes import Settings
 from tests.support.models import LABELS, bundle_of, colour_model
-from training.activations import ACTIVATIONS, replace_activations
-from training.export import export_onnx
-from training.hardware import Hardware
-from training.loop.batches import Feed
-from training.loop.epochs import Length, fit
-from training.loop.resident import ResidentFeed, training_feed
-from training.loop.stepping import Stepper
-from training.networks import Blueprint
-from training.recipes import Settings
 
 DEVICES = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 WAY = Preprocessing(height=32, width=32)

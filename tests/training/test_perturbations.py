@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from scipy.fft import dctn
 from torch import nn
 
-from polyvote.errors import InvalidInputError
-from training.perturbations import PERTURBATIONS, add_kernel_noise, perturb, search_sigma
+from polyvote.common.errors import InvalidInputError
+from polyvote.training.perturbations import PERTURBATIONS, add_kernel_noise, perturb, search_sigma
 
 KERNELS = {"0.weight", "3.weight", "4.weight"}
 

@@ -1,7 +1,7 @@
 import pytest
 
+from polyvote.training import pipeline
 from tests.training.conftest import TINY
-from training import pipeline
 
 
 def int8_raises(monkeypatch, error):

@@ -5,20 +5,20 @@ import pytest
 import torch
 from torch import nn
 
-from polyvote.fitting import Answered
-from polyvote.graphs.check import Embedded
-from polyvote.graphs.graph import Graph
-from polyvote.preprocessing import Preprocessing
-from polyvote.quality.pruning import members_to_keep, rank_sizes
+from polyvote.evaluation.pruning import members_to_keep, rank_sizes
+from polyvote.exchange.onnx_check import Embedded
+from polyvote.images.preprocessing import Preprocessing
+from polyvote.models.fitting import LabelledOutputs
+from polyvote.models.graph import Graph
+from polyvote.training.activations import ACTIVATIONS, replace_activations
+from polyvote.training.export import export_onnx
+from polyvote.training.quantising.balancing import balance
+from polyvote.training.quantising.building import METHODS
+from polyvote.training.quantising.narrowing import find_activations, narrow
+from polyvote.training.quantising.observing import observe
+from polyvote.training.quantising.rounding import candidates, round_to_int8
 from tests.support.models import SIDE, residual_model
 from tests.training.conftest import write_tinted
-from training.activations import ACTIVATIONS, replace_activations
-from training.export import export_onnx
-from training.quantising.balancing import balance
-from training.quantising.building import METHODS
-from training.quantising.narrowing import find_activations, narrow
-from training.quantising.observing import observe
-from training.quantising.rounding import candidates, round_to_int8
 
 INPUTS = np.random.default_rng(0).normal(size=(16, 3, SIDE, SIDE)).astype(np.float32)
 
@@ -68,7 +68,7 @@ def test_narrowing_replaces_an_activation_only_where_nothing_changes(tmp_path, n
 
 def test_a_budget_passes_over_a_good_member_that_is_too_slow():
     beliefs = np.array([0.9, 0.8, 0.7])[:, None]
-    answered = Answered(np.stack([beliefs, 1 - beliefs], axis=2), np.zeros(1, int))
+    answered = LabelledOutputs(np.stack([beliefs, 1 - beliefs], axis=2), np.zeros(1, int))
     sizes = rank_sizes("abc", [10, 3, 3], answered, answered, budget_ms=7)
     assert members_to_keep(sizes, most=3, budget_ms=7) == {"b", "c"}
 
@@ -82,4 +82,4 @@ def test_train_ends_by_putting_int8_to_the_gate(cli, train, tmp_path):
     variant = shown["variants"]["int8"]
     assert (len(variant["files"]), variant["parity"]["images"]) == (1, 4 * 54)
     assert 0 < variant["parity"]["worst_change"] <= 0.05
-    assert shown["stopping"]["confirmation"]["images"] == 54
+    assert shown["early_exit"]["confirmation"]["images"] == 54

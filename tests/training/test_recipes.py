@@ -7,16 +7,16 @@ import timm
 import torch
 from safetensors.torch import save_file
 
-from polyvote.errors import InvalidInputError
+from polyvote.common.errors import InvalidInputError
+from polyvote.training.loop.batches import plan_epochs
+from polyvote.training.loop.centring import centred_head
+from polyvote.training.networks import Blueprint
+from polyvote.training.networks.fg_unet import FgUnet
+from polyvote.training.perturbations import PERTURBATIONS
+from polyvote.training.plans import plan_networks
+from polyvote.training.recipes import BUILT_IN, Settings, find_recipe
 from tests.support.server import REFERENCE, serving
 from tests.training.conftest import TINY, write_tinted
-from training.loop.batches import plan_epochs
-from training.loop.centring import centred_head
-from training.networks import Blueprint
-from training.networks.fg_unet import FgUnet
-from training.perturbations import PERTURBATIONS
-from training.plans import plan_networks
-from training.recipes import BUILT_IN, Settings, find_recipe
 
 
 def voters(name):

@@ -11,11 +11,11 @@ from PIL import Image
 from safetensors.torch import save_file
 
 from polyvote import Ensemble, read_image
-from polyvote.names import Reference
+from polyvote.common.records import Reference
+from polyvote.training import trainer
 from tests.support.models import picture
 from tests.support.server import POLYVOTE, REFERENCE, serving, wait_for
 from tests.training.conftest import TINY, write_tinted
-from training import trainer
 
 AS_IMAGEJ = {"imagej": True, "metadata": {"axes": "ZCYX"}}
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import hardtanh, softplus
 
-from training.activations.terms import MELU_HATS
+from polyvote.training.activations.terms import MELU_HATS
 
 # Keeps SRS's divisors from zero. It starts with none under 0.9.
 _SRS_FLOOR = 0.01

@@ -8,8 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from training.activations.recomputing import Formula, recomputed
-from training.activations.shapes import NEGATIVE, POSITIVE, Piece, Shape, simplified
+from polyvote.training.activations.recomputing import Formula, recomputed
+from polyvote.training.activations.shapes import NEGATIVE, POSITIVE, Piece, Shape, simplified
 
 Terms = Iterable[tuple[Shape, Tensor]]
 

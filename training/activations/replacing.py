@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from polyvote.errors import TrainingError
-from training.activations.table import ACTIVATIONS, Place
+from polyvote.common.errors import TrainingError
+from polyvote.training.activations.table import ACTIVATIONS, Place
 
 
 def replace_activations(

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import nn
 
-from training.activations import formulas, terms
-from training.activations.layers import Direct, Factors, Learned, Shaped, Terms
+from polyvote.training.activations import formulas, terms
+from polyvote.training.activations.layers import Direct, Factors, Learned, Shaped, Terms
 
 Start = float | Sequence[float]
 

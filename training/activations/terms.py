@@ -4,8 +4,8 @@ import math
 
 from torch import Tensor
 
-from training.activations.layers import Terms
-from training.activations.shapes import NEGATIVE, POSITIVE, Dome, hat, hinge
+from polyvote.training.activations.layers import Terms
+from polyvote.training.activations.shapes import NEGATIVE, POSITIVE, Dome, hat, hinge
 
 # Sign, centre and half-width, in units of m.
 MELU_HATS = (-1, 2, 2), (1, 1, 1), (1, 3, 1)

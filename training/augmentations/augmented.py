@@ -5,13 +5,13 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from polyvote.arrays import Indices
-from polyvote.errors import InvalidInputError
-from training.augmentations.bases import Components, Cosines
-from training.augmentations.maker import Maker, Order
-from training.augmentations.spectral import EDITS, Spectral
-from training.augmentations.transforms import MIRRORING, transform
-from training.imageset import ImageSet, Levels
+from polyvote.common.arrays import Indices
+from polyvote.common.errors import InvalidInputError
+from polyvote.training.augmentations.bases import Components, Cosines
+from polyvote.training.augmentations.maker import Maker, Order
+from polyvote.training.augmentations.spectral import EDITS, Spectral
+from polyvote.training.augmentations.transforms import MIRRORING, transform
+from polyvote.training.imageset import ImageSet, Levels
 
 ORIGINAL = "original"
 

@@ -5,9 +5,9 @@ from typing import Protocol
 import numpy as np
 from scipy.fft import dctn, idctn
 
-from polyvote.arrays import Floats, Indices
-from training.augmentations.maker import saturate
-from training.imageset import ImageSet, Levels
+from polyvote.common.arrays import Floats, Indices
+from polyvote.training.augmentations.maker import saturate
+from polyvote.training.imageset import ImageSet, Levels
 
 MAX_PCA_BYTES = 512 << 20
 MAX_PCA_IMAGES = 2000

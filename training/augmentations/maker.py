@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from polyvote.arrays import Pixels
-from training.imageset import Levels
+from polyvote.common.arrays import Pixels
+from polyvote.training.imageset import Levels
 
 
 class Order(NamedTuple):

@@ -3,11 +3,11 @@
 import numpy as np
 from PIL import Image, ImageDraw, ImageOps
 
-from polyvote.arrays import Indices
-from polyvote.errors import InvalidInputError
-from training.augmentations.augmented import ORIGINAL, augment, look_up
-from training.augmentations.maker import saturate
-from training.imageset import ImageSet
+from polyvote.common.arrays import Indices
+from polyvote.common.errors import InvalidInputError
+from polyvote.training.augmentations.augmented import ORIGINAL, augment, look_up
+from polyvote.training.augmentations.maker import saturate
+from polyvote.training.imageset import ImageSet
 
 _EPOCHS = 5
 _CELL_PX = 160

@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 from numpy.random import Generator
 
-from polyvote.arrays import Floats
-from training.augmentations.bases import Basis
-from training.augmentations.maker import Order
-from training.imageset import ImageSet, Levels
+from polyvote.common.arrays import Floats
+from polyvote.training.augmentations.bases import Basis
+from polyvote.training.augmentations.maker import Order
+from polyvote.training.imageset import ImageSet, Levels
 
 _DONORS = 5
 

@@ -9,9 +9,9 @@ from numpy.typing import ArrayLike, NDArray
 from PIL import Image
 from scipy.ndimage import gaussian_filter
 
-from polyvote.arrays import Pixels
-from training.augmentations.maker import Order, saturate
-from training.imageset import Levels
+from polyvote.common.arrays import Pixels
+from polyvote.training.augmentations.maker import Order, saturate
+from polyvote.training.imageset import Levels
 
 _CONTRAST_CURVE = saturate(255 * (np.arange(256) / 255 - 0.3) / 0.4)
 _LUMA = np.array([0.299, 0.587, 0.114], np.float32)

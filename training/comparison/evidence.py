@@ -5,13 +5,13 @@ from pathlib import Path
 
 import numpy as np
 
-from polyvote.calibration import fit_calibration
-from polyvote.fusion import RULES, Fused
-from polyvote.quality.evidence import Evidence
-from training.comparison.outcomes import Trial, by_recipe
+from polyvote.ensembling.calibration import fit_calibration
+from polyvote.ensembling.fusion import RULES, Fused
+from polyvote.evaluation.results import ReportData
+from polyvote.training.comparison.outcomes import Trial, by_recipe
 
 
-def gather_evidence(trials: Sequence[Trial]) -> Iterator[Evidence]:
+def gather_report_data(trials: Sequence[Trial]) -> Iterator[ReportData]:
     """For each data set and recipe, with its folds pooled."""
     for (data, recipe), folds in by_recipe(trials).items():
         abouts = [fold.about for fold in folds if fold.about]
@@ -19,7 +19,7 @@ def gather_evidence(trials: Sequence[Trial]) -> Iterator[Evidence]:
         rules = {
             rule: _joined(fusion.fuse(test, rule) for fusion, test in fusions) for rule in RULES
         }
-        yield Evidence(
+        yield ReportData(
             title=f"{recipe} on {Path(data).name}",
             labels=abouts[0].labels,
             member_names=abouts[0].networks,

@@ -5,9 +5,9 @@ from collections import Counter
 
 from sklearn.model_selection import StratifiedGroupKFold
 
-from polyvote.errors import DataError
-from polyvote.hashes import hash_file
-from training.datasets import Listing, Sample
+from polyvote.common.errors import DataError
+from polyvote.common.files import hash_file
+from polyvote.training.datasets import Listing, Sample
 
 
 def make_folds(listing: Listing, count: int) -> dict[str, Listing]:

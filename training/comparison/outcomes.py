@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from polyvote.fitting import Answered
-from polyvote.fusion import Fusion, fit_fusion
+from polyvote.ensembling.fusion import Fusion, fit_fusion
 from polyvote.images import Reading
+from polyvote.models.fitting import LabelledOutputs
 
 
 @dataclass(frozen=True)
@@ -18,8 +18,8 @@ class Trial:
     data: str
     recipe: str
     rule: str
-    tuning: Answered
-    test: Answered
+    tuning: LabelledOutputs
+    test: LabelledOutputs
     networks_by_members: list[int]
     """How many networks the first member comes to, the first two, and so on."""
     seconds: float

@@ -7,10 +7,10 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import stats
 
-from polyvote.fusion import RULES
-from polyvote.quality.metrics import euc, wilson_interval
-from polyvote.record import Record
-from training.comparison.outcomes import Trial, by_recipe
+from polyvote.common.records import Record
+from polyvote.ensembling.fusion import RULES
+from polyvote.ensembling.metrics import euc, wilson_interval
+from polyvote.training.comparison.outcomes import Trial, by_recipe
 
 _RESAMPLES = 10_000
 

@@ -4,24 +4,24 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from polyvote.errors import InvalidInputError
-from polyvote.hashes import hash_bytes, hash_file
-from registry import storage_errors
-from training.comparison.folds import make_folds
-from training.comparison.outcomes import About, Trial
-from training.cores import limited_cores
-from training.datasets import Listing, list_samples
-from training.datasets.wording import count
-from training.hardware import Hardware
-from training.material import Intake, Material, open_material
-from training.plans import Planned, plan_networks
-from training.progress import Progress
-from training.recipes import Recipe
-from training.scheduling.costs import Costs
-from training.scheduling.crew import Where, hire
-from training.scheduling.making import Making
-from training.trainer import Blueprints, Trainer
-from training.workspace import Finished, open_workspace
+from polyvote.common.errors import InvalidInputError
+from polyvote.common.files import hash_bytes, hash_file
+from polyvote.registry import storage_errors
+from polyvote.training.comparison.folds import make_folds
+from polyvote.training.comparison.outcomes import About, Trial
+from polyvote.training.cores import limited_cores
+from polyvote.training.datasets import Listing, list_samples
+from polyvote.training.datasets.wording import count
+from polyvote.training.hardware import Hardware
+from polyvote.training.material import Intake, Material, open_material
+from polyvote.training.plans import Planned, plan_networks
+from polyvote.training.progress import Progress
+from polyvote.training.recipes import Recipe
+from polyvote.training.scheduling.costs import Costs
+from polyvote.training.scheduling.crew import Where, hire
+from polyvote.training.scheduling.making import Making
+from polyvote.training.trainer import Blueprints, Trainer
+from polyvote.training.workspace import Finished, open_workspace
 
 
 @dataclass(frozen=True)

@@ -1,10 +1,10 @@
 """From a user's folders or CSV to checked, decoded and split images. Needs no torch."""
 
-from training.datasets.dataset import Dataset, prepare
-from training.datasets.listing import list_samples
-from training.datasets.samples import Listing, Sample, Split
-from training.datasets.splits import Part
-from training.datasets.walking import find_images
+from polyvote.training.datasets.dataset import Dataset, prepare
+from polyvote.training.datasets.listing import list_samples
+from polyvote.training.datasets.samples import Listing, Sample, Split
+from polyvote.training.datasets.splits import Part
+from polyvote.training.datasets.walking import find_images
 
 __all__ = [
     "Dataset",

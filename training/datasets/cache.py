@@ -12,8 +12,8 @@ from pathlib import Path
 
 import numpy as np
 
-from polyvote.arrays import Pixels
-from polyvote.errors import StorageError
+from polyvote.common.arrays import Pixels
+from polyvote.common.errors import StorageError
 
 
 @dataclass(frozen=True)

@@ -3,10 +3,10 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-from polyvote.errors import DataError
-from training.datasets.clusters import find_clusters, gather, group_of
-from training.datasets.decoding import BadFile, Image
-from training.datasets.wording import count, section, some
+from polyvote.common.errors import DataError
+from polyvote.training.datasets.clusters import find_clusters, gather, group_of
+from polyvote.training.datasets.decoding import BadFile, Image
+from polyvote.training.datasets.wording import count, section, some
 
 # One image to learn from, one to tune on and one to check on.
 MIN_CLASS_IMAGES = 3

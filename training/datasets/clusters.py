@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import TypeVar
 
-from training.datasets.decoding import Image
+from polyvote.training.datasets.decoding import Image
 
 Key = TypeVar("Key", bound=Hashable)
 

@@ -11,18 +11,18 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
-from polyvote.arrays import Pixels
-from polyvote.files import read_file
-from polyvote.hashes import hash_bytes, hash_pixels
-from polyvote.preprocessing import Preprocessing
-from polyvote.provenance import Used
-from polyvote.system.threads import map_ahead
-from training.datasets.cache import PixelCache
-from training.datasets.check import check_images
-from training.datasets.decoding import Image, OnProgress, decode_all
-from training.datasets.samples import Listing
-from training.datasets.splits import SET_ASIDE, Part, assign_parts
-from training.datasets.wording import count, some
+from polyvote.common.arrays import Pixels
+from polyvote.common.concurrency import map_ahead
+from polyvote.common.files import hash_bytes, hash_pixels
+from polyvote.images.inputs import read_file
+from polyvote.images.preprocessing import Preprocessing
+from polyvote.models.provenance import Used
+from polyvote.training.datasets.cache import PixelCache
+from polyvote.training.datasets.check import check_images
+from polyvote.training.datasets.decoding import Image, OnProgress, decode_all
+from polyvote.training.datasets.samples import Listing
+from polyvote.training.datasets.splits import SET_ASIDE, Part, assign_parts
+from polyvote.training.datasets.wording import count, some
 
 
 class Dataset:

@@ -4,15 +4,15 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from polyvote.arrays import Pixels
-from polyvote.errors import ImageError
-from polyvote.files import read_file
-from polyvote.hashes import hash_bytes, hash_pixels
+from polyvote.common.arrays import Pixels
+from polyvote.common.concurrency import map_ahead
+from polyvote.common.errors import ImageError
+from polyvote.common.files import hash_bytes, hash_pixels
 from polyvote.images import Intensities, fit_reading, measure_intensity
-from polyvote.preprocessing import Preprocessing
-from polyvote.system.threads import map_ahead
-from training.datasets.cache import PixelCache
-from training.datasets.samples import Sample
+from polyvote.images.inputs import read_file
+from polyvote.images.preprocessing import Preprocessing
+from polyvote.training.datasets.cache import PixelCache
+from polyvote.training.datasets.samples import Sample
 
 OnProgress = Callable[[int, int], None]
 

@@ -4,9 +4,9 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from polyvote.errors import DataError
-from training.datasets.samples import SPLIT_NAMES, Listing, Sample, Split, clean_name
-from training.datasets.walking import children, is_image, walk
+from polyvote.common.errors import DataError
+from polyvote.training.datasets.samples import SPLIT_NAMES, Listing, Sample, Split, clean_name
+from polyvote.training.datasets.walking import children, is_image, walk
 
 _FOLD_OR_SPLIT = re.compile(r"(?<![a-z])(fold|split|train|test|val)(?![a-z])", re.IGNORECASE)
 

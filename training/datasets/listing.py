@@ -4,11 +4,11 @@ import unicodedata
 from collections.abc import Mapping
 from pathlib import Path
 
-from polyvote.errors import DataError, NotFoundError
-from training.datasets.folders import list_folders
-from training.datasets.samples import Listing
-from training.datasets.tables import list_table
-from training.datasets.wording import section
+from polyvote.common.errors import DataError, NotFoundError
+from polyvote.training.datasets.folders import list_folders
+from polyvote.training.datasets.samples import Listing
+from polyvote.training.datasets.tables import list_table
+from polyvote.training.datasets.wording import section
 
 
 def list_samples(data: Path) -> Listing:

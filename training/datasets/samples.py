@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from training.datasets.wording import count, some
+from polyvote.training.datasets.wording import count, some
 
 Split = Literal["train", "val", "test"]
 

@@ -11,10 +11,10 @@ from dataclasses import dataclass
 from itertools import cycle
 from typing import Literal, get_args
 
-from polyvote.errors import DataError
-from polyvote.hashes import hash_bytes
-from training.datasets.clusters import find_clusters, group_of
-from training.datasets.decoding import Image
+from polyvote.common.errors import DataError
+from polyvote.common.files import hash_bytes
+from polyvote.training.datasets.clusters import find_clusters, group_of
+from polyvote.training.datasets.decoding import Image
 
 Part = Literal["train", "tuning", "check", "test"]
 

@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from polyvote.errors import DataError
-from training.datasets.samples import SPLIT_NAMES, Listing, Sample, clean_name
-from training.datasets.walking import SYSTEM_NAMES, is_hidden
-from training.datasets.wording import count, section
+from polyvote.common.errors import DataError
+from polyvote.training.datasets.samples import SPLIT_NAMES, Listing, Sample, clean_name
+from polyvote.training.datasets.walking import SYSTEM_NAMES, is_hidden
+from polyvote.training.datasets.wording import count, section
 
 COLUMNS = ("path", "label", "split", "fold", "group")
 SEPARATORS = ",;\t|"

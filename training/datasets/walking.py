@@ -5,7 +5,7 @@ from contextlib import suppress
 from itertools import chain
 from pathlib import Path
 
-from polyvote.errors import DataError, NotFoundError
+from polyvote.common.errors import DataError, NotFoundError
 from polyvote.images import IMAGE_SUFFIXES, looks_like_image
 
 _SIGNATURE_BYTES = 256

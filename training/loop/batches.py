@@ -6,11 +6,11 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 import torch
 
-from polyvote.arrays import Indices
-from polyvote.preprocessing import Preprocessing
-from polyvote.system.threads import map_ahead
-from training.imageset import ImageSet
-from training.recipes import Settings
+from polyvote.common.arrays import Indices
+from polyvote.common.concurrency import map_ahead
+from polyvote.images.preprocessing import Preprocessing
+from polyvote.training.imageset import ImageSet
+from polyvote.training.recipes import Settings
 
 
 def plan_epochs(images: int, settings: Settings, seed: int) -> Iterator[list[Indices]]:

@@ -11,14 +11,14 @@ import torch
 from torch import nn
 from torch.optim import swa_utils
 
-from polyvote.arrays import Probabilities, softmax
-from polyvote.errors import TrainingError
-from polyvote.quality.metrics import log_loss
-from training.hardware import Hardware
-from training.loop.batches import Feed, even_batches, plan_epochs
-from training.loop.precision import mixed_precision
-from training.loop.stepping import Stepper
-from training.recipes import Settings
+from polyvote.common.arrays import Probabilities, softmax
+from polyvote.common.errors import TrainingError
+from polyvote.ensembling.metrics import log_loss
+from polyvote.training.hardware import Hardware
+from polyvote.training.loop.batches import Feed, even_batches, plan_epochs
+from polyvote.training.loop.precision import mixed_precision
+from polyvote.training.loop.stepping import Stepper
+from polyvote.training.recipes import Settings
 
 _LEAST_LOOP_SHARE = 0.5  # of a network's time, however slow the scoring after it will be
 _FEWEST_STATISTICS_IMAGES = 64

@@ -6,7 +6,7 @@ from contextlib import ExitStack, contextmanager
 import torch
 from torch import nn
 
-from training.hardware import Hardware
+from polyvote.training.hardware import Hardware
 
 
 @contextmanager

@@ -6,13 +6,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from polyvote.arrays import Indices
-from polyvote.preprocessing import Preprocessing
-from training.augmentations import augment
-from training.augmentations.augmented import look_up
-from training.imageset import ImageSet
-from training.loop.batches import Feed
-from training.recipes import Settings
+from polyvote.common.arrays import Indices
+from polyvote.images.preprocessing import Preprocessing
+from polyvote.training.augmentations import augment
+from polyvote.training.augmentations.augmented import look_up
+from polyvote.training.imageset import ImageSet
+from polyvote.training.loop.batches import Feed
+from polyvote.training.recipes import Settings
 
 _SHARE_OF_MEMORY = 0.25
 _UPLOAD_IMAGES = 256

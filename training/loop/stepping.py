@@ -5,11 +5,11 @@ import math
 import torch
 from torch import nn
 
-from training.activations import parameter_factors
-from training.hardware import Hardware
-from training.loop.precision import mixed_precision
-from training.networks import head_parameters
-from training.recipes import Settings
+from polyvote.training.activations import parameter_factors
+from polyvote.training.hardware import Hardware
+from polyvote.training.loop.precision import mixed_precision
+from polyvote.training.networks import head_parameters
+from polyvote.training.recipes import Settings
 
 # The one-cycle schedule (Smith 2018).
 _RISE, _FIRST_RATE, _MOMENTUM_SWING = 0.3, 0.04, 0.05

@@ -1,6 +1,6 @@
 """Builds the networks that members start from."""
 
-from training.networks.blueprint import Blueprint
-from training.networks.freezing import head_parameters, last_frozen_layer
+from polyvote.training.networks.blueprint import Blueprint
+from polyvote.training.networks.freezing import head_parameters, last_frozen_layer
 
 __all__ = ["Blueprint", "head_parameters", "last_frozen_layer"]

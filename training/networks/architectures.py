@@ -12,8 +12,8 @@ from safetensors.torch import load_file
 from timm.data.constants import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
 from torch import nn
 
-from polyvote.errors import TrainingError
-from training.networks.fg_unet import FgUnet
+from polyvote.common.errors import TrainingError
+from polyvote.training.networks.fg_unet import FgUnet
 
 
 @dataclass(frozen=True)

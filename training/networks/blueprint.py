@@ -7,12 +7,12 @@ import safetensors
 import torch
 from torch import nn
 
-from polyvote.errors import TrainingError
-from polyvote.hashes import hash_file
-from training.activations import ACTIVATIONS, replace_activations
-from training.networks.architectures import find_architecture
-from training.networks.freezing import freeze
-from training.recipes import Settings
+from polyvote.common.errors import TrainingError
+from polyvote.common.files import hash_file
+from polyvote.training.activations import ACTIVATIONS, replace_activations
+from polyvote.training.networks.architectures import find_architecture
+from polyvote.training.networks.freezing import freeze
+from polyvote.training.recipes import Settings
 
 
 class Blueprint:

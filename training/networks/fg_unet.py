@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from polyvote.errors import TrainingError
+from polyvote.common.errors import TrainingError
 
 _DROPOUT = 0.2
 

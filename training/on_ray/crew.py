@@ -7,19 +7,19 @@ from typing import Any
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from polyvote.cluster.shares import divide
-from polyvote.errors import ClusterError
-from training.datasets.wording import count
-from training.networks import Blueprint
-from training.on_ray import tasks
-from training.on_ray.board import Board
-from training.plans import Planned
-from training.progress import Progress
-from training.recipes import Settings
-from training.scheduling.crew import Tally, Where
-from training.scheduling.pacing import Pace
-from training.trainer import Blueprints, Order, Trainer
-from training.workspace import Finished
+from polyvote.common.cluster import divide
+from polyvote.common.errors import ClusterError
+from polyvote.training.datasets.wording import count
+from polyvote.training.networks import Blueprint
+from polyvote.training.on_ray import tasks
+from polyvote.training.on_ray.board import Board
+from polyvote.training.plans import Planned
+from polyvote.training.progress import Progress
+from polyvote.training.recipes import Settings
+from polyvote.training.scheduling.crew import Tally, Where
+from polyvote.training.scheduling.pacing import Pace
+from polyvote.training.trainer import Blueprints, Order, Trainer
+from polyvote.training.workspace import Finished
 
 _RETRIES = 5  # for a lost worker; an error in training itself ends the run
 _TASK_BYTES = 4 << 30  # the memory that is allowed for each

@@ -9,17 +9,17 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from polyvote.options import Device
-from polyvote.system.machine import allot
-from training.cores import openmp_threads
-from training.hardware import Hardware, set_up_hardware
-from training.material import Material
-from training.networks import Blueprint
-from training.plans import Planned
-from training.recipes import Settings
-from training.scheduling.pacing import Pace, measure_pace
-from training.trainer import Blueprints, Order, Trainer
-from training.workspace import Workspace
+from polyvote.common.machine import allot
+from polyvote.common.options import Device
+from polyvote.training.cores import openmp_threads
+from polyvote.training.hardware import Hardware, set_up_hardware
+from polyvote.training.material import Material
+from polyvote.training.networks import Blueprint
+from polyvote.training.plans import Planned
+from polyvote.training.recipes import Settings
+from polyvote.training.scheduling.pacing import Pace, measure_pace
+from polyvote.training.trainer import Blueprints, Order, Trainer
+from polyvote.training.workspace import Workspace
 
 Files = dict[str, bytes]
 _POST_EVERY_S = 0.5

@@ -4,14 +4,14 @@ import dataclasses
 import math
 from collections.abc import Sequence
 
-from polyvote.arrays import Pixels
-from polyvote.errors import EngineError
-from polyvote.manifest import Manifest
-from polyvote.names import Reference
-from polyvote.variants import Variant
-from registry import Registry
-from training.progress import Progress
-from training.quantising.building import build_int8
+from polyvote.common.arrays import Pixels
+from polyvote.common.errors import EngineError
+from polyvote.common.records import Reference
+from polyvote.models.manifest import Manifest
+from polyvote.models.variants import Variant
+from polyvote.registry import Registry
+from polyvote.training.progress import Progress
+from polyvote.training.quantising.building import build_int8
 
 
 def attach_int8(

@@ -8,8 +8,8 @@ from collections import defaultdict
 
 import numpy as np
 
-from polyvote.graphs.graph import Graph
-from training.quantising.observing import Seen
+from polyvote.models.graph import Graph
+from polyvote.training.quantising.observing import Seen
 
 _LETS_FACTORS_THROUGH = {"Relu", "LeakyRelu", "PRelu", "MaxPool", "Add", "Identity"}
 # What a channel gains, the weights that read it lose, so it is scaled only part of the way.

@@ -7,23 +7,22 @@ from pathlib import Path
 import numpy as np
 import onnx
 
-from polyvote.arrays import Pixels, Probabilities
+from polyvote.common.arrays import Pixels, Probabilities
+from polyvote.common.errors import EngineError
+from polyvote.common.files import hash_bytes, hash_file
+from polyvote.common.machine import usable_cores
 from polyvote.engines import INT8, Plan
 from polyvote.engines.interface import machine_key
 from polyvote.engines.trial import answers, measure_parity
-from polyvote.errors import EngineError
-from polyvote.gate import COPIES, MIN_IMAGES, augmented, changes
-from polyvote.graphs.graph import Graph
-from polyvote.hashes import hash_bytes, hash_file
-from polyvote.manifest import Bundle, Manifest, Member
-from polyvote.probes import MAX_PROBES
-from polyvote.system.machine import usable_cores
-from polyvote.variants import Variant, save_check
-from training.progress import Progress
-from training.quantising.balancing import balance
-from training.quantising.narrowing import find_activations, narrow
-from training.quantising.observing import Seen, observe
-from training.quantising.rounding import Method, candidates, round_to_int8
+from polyvote.models.gate import COPIES, MAX_PROBES, MIN_IMAGES, augmented, changes
+from polyvote.models.graph import Graph
+from polyvote.models.manifest import Bundle, Manifest, Member
+from polyvote.models.variants import Variant, save_check
+from polyvote.training.progress import Progress
+from polyvote.training.quantising.balancing import balance
+from polyvote.training.quantising.narrowing import find_activations, narrow
+from polyvote.training.quantising.observing import Seen, observe
+from polyvote.training.quantising.rounding import Method, candidates, round_to_int8
 
 # From the fastest to the most exact. After the last comes floating point.
 METHODS = (
@@ -108,7 +107,7 @@ class _Builder:
             worst = members[max(movable, key=lambda n: errors[n])]
             self._make(worst, self._steps[worst.sha256] + 1)
             changed = [n for n, member in enumerate(members) if member.sha256 == worst.sha256]
-            only = {"members": tuple(members[n] for n in changed), "stopping": None}
+            only = {"members": tuple(members[n] for n in changed), "early_exit": None}
             alone = self._manifest.model_copy(update=only)
             found[changed] = self.ask(alone, "int8", self._tuning, _TUNING_COPIES)
 

@@ -12,9 +12,9 @@ import onnx
 from onnx import NodeProto, helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
 
-from polyvote.arrays import Floats
-from polyvote.graphs.graph import Graph
-from training.quantising.observing import Seen
+from polyvote.common.arrays import Floats
+from polyvote.models.graph import Graph
+from polyvote.training.quantising.observing import Seen
 
 _ELEMENTWISE = {"Add", "Sub", "Mul", "Neg", "Relu", "PRelu", "Clip"}
 _HEADROOM = 2  # times the largest value seen

@@ -6,11 +6,11 @@ from typing import Self
 
 import numpy as np
 
-from polyvote.arrays import Floats
+from polyvote.common.arrays import Floats
+from polyvote.common.errors import EngineError
+from polyvote.common.machine import usable_cores
 from polyvote.engines.onnx_runtime import library
-from polyvote.errors import EngineError
-from polyvote.graphs.graph import Graph
-from polyvote.system.machine import usable_cores
+from polyvote.models.graph import Graph
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,8 @@ import numpy as np
 import onnx
 from onnx import NodeProto, helper
 
-from polyvote.graphs.graph import Graph
-from training.quantising.observing import Seen
+from polyvote.models.graph import Graph
+from polyvote.training.quantising.observing import Seen
 
 
 @dataclass(frozen=True)

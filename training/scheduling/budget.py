@@ -5,11 +5,11 @@ import time
 from dataclasses import dataclass, replace
 from typing import Self
 
-from training.loop.epochs import Length
-from training.plans import Planned, plan_networks
-from training.recipes import Recipe
-from training.scheduling.costs import Costs
-from training.workspace import Facts
+from polyvote.training.loop.epochs import Length
+from polyvote.training.plans import Planned, plan_networks
+from polyvote.training.recipes import Recipe
+from polyvote.training.scheduling.costs import Costs
+from polyvote.training.workspace import Facts
 
 _MOST_MEMBERS = 18  # the paper found little gain from more
 _FEWEST_MEMBERS = 3  # worth giving up epochs for, down to:

@@ -4,14 +4,14 @@ import contextlib
 
 from pydantic import TypeAdapter
 
-from training.loop.epochs import statistics_images
-from training.plans import Planned
-from training.quantising import passes_per_member
-from training.recipes import Settings
-from training.scheduling.crew import Crew
-from training.scheduling.pacing import Pace
-from training.trainer import Blueprints
-from training.workspace import Facts, Workspace
+from polyvote.training.loop.epochs import statistics_images
+from polyvote.training.plans import Planned
+from polyvote.training.quantising import passes_per_member
+from polyvote.training.recipes import Settings
+from polyvote.training.scheduling.crew import Crew
+from polyvote.training.scheduling.pacing import Pace
+from polyvote.training.trainer import Blueprints
+from polyvote.training.workspace import Facts, Workspace
 
 _FORWARD_SHARE = 0.35  # of a training step
 _ENGINE_SHARE = 0.25  # the same, for a pass through an exported network

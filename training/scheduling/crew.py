@@ -7,15 +7,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
-from polyvote.cluster import connected
-from polyvote.options import Device
-from training.hardware import Hardware, set_up_hardware
-from training.plans import Planned
-from training.progress import Progress
-from training.recipes import Settings
-from training.scheduling.pacing import Pace, measure_pace
-from training.trainer import Blueprints, Order, Trainer
-from training.workspace import Finished
+from polyvote.common.cluster import connected
+from polyvote.common.options import Device
+from polyvote.training.hardware import Hardware, set_up_hardware
+from polyvote.training.plans import Planned
+from polyvote.training.progress import Progress
+from polyvote.training.recipes import Settings
+from polyvote.training.scheduling.pacing import Pace, measure_pace
+from polyvote.training.trainer import Blueprints, Order, Trainer
+from polyvote.training.workspace import Finished
 
 
 class Tally:
@@ -86,7 +86,7 @@ def hire(where: Where, networks: list[Planned], home: Path, progress: Progress) 
     with connected(where.ray, home) if where.ray else nullcontext():
         crew: Crew
         if where.ray:
-            from training.on_ray.crew import RayCrew
+            from polyvote.training.on_ray.crew import RayCrew
 
             crew = RayCrew(where, len({each.family for each in networks}), progress)
         else:

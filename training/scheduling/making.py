@@ -8,16 +8,16 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from datetime import timedelta
 
-from polyvote.errors import StorageError
-from training.datasets.wording import count, some
-from training.loop.epochs import Length
-from training.plans import Planned
-from training.progress import Progress
-from training.scheduling.budget import Budget
-from training.scheduling.costs import Costs
-from training.scheduling.crew import Crew, Tally
-from training.trainer import Order, Trainer
-from training.workspace import Facts, Finished
+from polyvote.common.errors import StorageError
+from polyvote.training.datasets.wording import count, some
+from polyvote.training.loop.epochs import Length
+from polyvote.training.plans import Planned
+from polyvote.training.progress import Progress
+from polyvote.training.scheduling.budget import Budget
+from polyvote.training.scheduling.costs import Costs
+from polyvote.training.scheduling.crew import Crew, Tally
+from polyvote.training.trainer import Order, Trainer
+from polyvote.training.workspace import Facts, Finished
 
 # Timing the machine takes a few steps, which only a run of more than this many can spare.
 _LONG_RUN_STEPS = 100

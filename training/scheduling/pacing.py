@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 import torch
 
-from training.hardware import Hardware
-from training.loop.stepping import Stepper
-from training.networks import Blueprint
-from training.recipes import Settings
+from polyvote.training.hardware import Hardware
+from polyvote.training.loop.stepping import Stepper
+from polyvote.training.networks import Blueprint
+from polyvote.training.recipes import Settings
 
 _TIMING_S = 0.5
 

@@ -6,16 +6,23 @@ from typing import Annotated
 from fastapi import APIRouter, Path, Query
 from pydantic import BaseModel, Field
 
-from app.server.routes.strict import KnownQuery
-from app.server.service import Service, TheService
-from app.summaries import EnsembleSummary, LoadState, summarise
-from polyvote.errors import ConflictError
-from polyvote.limits import MAX_MEMBERS
-from polyvote.manifest import Manifest
-from polyvote.names import LIVE, MAX_VERSION, NAME_PATTERN, Name, Reference, check_alias
-from polyvote.record import Record
-from polyvote.variants import Variant
-from registry import EnsembleEntry
+from polyvote.app.server.routes.strict import KnownQuery
+from polyvote.app.server.service import Service, TheService
+from polyvote.app.summaries import EnsembleSummary, LoadState, summarise
+from polyvote.common.errors import ConflictError
+from polyvote.common.options import MAX_MEMBERS
+from polyvote.common.records import (
+    LIVE,
+    MAX_VERSION,
+    NAME_PATTERN,
+    Name,
+    Record,
+    Reference,
+    check_alias,
+)
+from polyvote.models.manifest import Manifest
+from polyvote.models.variants import Variant
+from polyvote.registry import EnsembleEntry
 
 router = APIRouter(prefix="/ensembles", tags=["ensembles"], dependencies=[KnownQuery])
 

@@ -9,14 +9,13 @@ from typing import Annotated, Any, Self
 from fastapi import APIRouter, File, UploadFile
 from pydantic import BaseModel, Field
 
-from app.parsing import parse_stated
-from app.server.routes.strict import KnownQuery
-from app.server.service import TheService
-from polyvote.graphs.check import Stated, describe_model
-from polyvote.manifest import Member
-from polyvote.names import Name
-from polyvote.record import Record
-from registry import Registry, storage_errors
+from polyvote.app.parsing import parse_stated
+from polyvote.app.server.routes.strict import KnownQuery
+from polyvote.app.server.service import TheService
+from polyvote.common.records import Name, Record
+from polyvote.exchange.onnx_check import Stated, describe_model
+from polyvote.models.manifest import Member
+from polyvote.registry import Registry, storage_errors
 
 router = APIRouter(prefix="/members", tags=["members"], dependencies=[KnownQuery])
 

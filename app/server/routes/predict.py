@@ -6,15 +6,14 @@ from fastapi import APIRouter, Request, Response
 from pydantic import Field
 from starlette.datastructures import QueryParams
 
-from app.parsing import parse_range
-from app.server.asking import ask, refusal_for
-from app.server.uploads import Upload, read_uploads
-from polyvote.fusion import RULES
-from polyvote.limits import DEFAULT_COVERAGE
-from polyvote.options import Mode
-from polyvote.question import Question
-from polyvote.record import Record, validating
-from polyvote.replies import Failure, PredictReply
+from polyvote.app.parsing import parse_range
+from polyvote.app.server.asking import ask, refusal_for
+from polyvote.app.server.uploads import Upload, read_uploads
+from polyvote.common.options import DEFAULT_COVERAGE, Mode
+from polyvote.common.records import Record, validating
+from polyvote.ensembling.fusion import RULES
+from polyvote.inference.options import PredictOptions
+from polyvote.inference.replies import Failure, PredictReply
 
 router = APIRouter(tags=["predictions"])
 
@@ -69,7 +68,7 @@ async def predict(request: Request) -> Response:
     limits = request.app.state.service.limits
     query, question = _read_query(request.scope["query_string"], limits.max_pixels)
 
-    async def read_body() -> tuple[list[Upload], Question]:
+    async def read_body() -> tuple[list[Upload], PredictOptions]:
         return await read_uploads(request, limits.max_files), question
 
     reply, _ = await ask(request, query.ensemble, read_body, query.timeout_s)
@@ -80,9 +79,9 @@ async def predict(request: Request) -> Response:
 
 
 @functools.lru_cache(256)
-def _read_query(text: bytes, max_pixels: int) -> tuple[PredictQuery, Question]:
+def _read_query(text: bytes, max_pixels: int) -> tuple[PredictQuery, PredictOptions]:
     with validating("cannot use the query"):
         query = PredictQuery.model_validate(dict(QueryParams(text)))
     chosen = query.model_dump(exclude={"ensemble", "timeout_s", "intensity_range"})
     stated_range = parse_range(query.intensity_range)
-    return query, Question(intensity_range=stated_range, max_pixels=max_pixels, **chosen)
+    return query, PredictOptions(intensity_range=stated_range, max_pixels=max_pixels, **chosen)

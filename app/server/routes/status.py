@@ -5,9 +5,9 @@ from fastapi.responses import PlainTextResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from pydantic import BaseModel
 
-from app.server.errors import RefusalError
-from app.server.service import TheService
-from registry import HOW_TO_TRAIN
+from polyvote.app.server.errors import RefusalError
+from polyvote.app.server.service import TheService
+from polyvote.registry import HOW_TO_TRAIN
 
 router = APIRouter(tags=["status"])
 

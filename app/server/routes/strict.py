@@ -2,7 +2,7 @@
 
 from fastapi import Depends, Request
 
-from polyvote.errors import InvalidInputError
+from polyvote.common.errors import InvalidInputError
 
 
 async def _refuse_unknown_parameters(request: Request) -> None:

@@ -6,22 +6,22 @@ from typing import Any
 
 from fastapi import APIRouter, Request, Response
 
-from app.parsing import parse_range
-from app.server.asking import ask, refusal_for
-from app.server.errors import RefusalError
-from app.server.routes import status
-from app.server.service import Service, TheService
-from app.server.tensors import (
+from polyvote.app.parsing import parse_range
+from polyvote.app.server.asking import ask, refusal_for
+from polyvote.app.server.errors import RefusalError
+from polyvote.app.server.routes import status
+from polyvote.app.server.service import Service, TheService
+from polyvote.app.server.tensors import (
     HEADER_LENGTH,
     InferRequest,
     describe_outputs,
     read_request,
     write_reply,
 )
-from app.server.uploads import Upload
-from polyvote.names import Reference
-from polyvote.question import Question
-from polyvote.replies import Failure, Prediction
+from polyvote.app.server.uploads import Upload
+from polyvote.common.records import Reference
+from polyvote.inference.options import PredictOptions
+from polyvote.inference.replies import Failure, Prediction
 
 # The protocol has its own specification, and its own form of error.
 router = APIRouter(prefix="/v2", include_in_schema=False)
@@ -83,13 +83,13 @@ async def infer(request: Request) -> Response:
         )
     read: list[InferRequest] = []
 
-    async def read_body() -> tuple[list[Upload], Question]:
+    async def read_body() -> tuple[list[Upload], PredictOptions]:
         length, limits = request.headers.get(HEADER_LENGTH), service.limits
         asked, files = read_request(await request.body(), length, limits.max_files)
         read.append(asked)
         chosen = asked.parameters
         stated_range = parse_range(chosen.intensity_range)
-        question = Question(
+        question = PredictOptions(
             fusion=chosen.fusion,
             intensity_range=stated_range,
             max_pixels=limits.max_pixels,

@@ -15,12 +15,12 @@ from functools import partial
 
 import numpy as np
 
-from polyvote.arrays import Pixels
-from polyvote.engines.gpu.cards import LANES, visible_gpus
+from polyvote.common.arrays import Pixels
+from polyvote.common.errors import EngineError, LoadError
+from polyvote.engines.gpu.devices import INPUT_BUFFERS, visible_gpus
 from polyvote.engines.gpu.session import CAPTURE_LOCK, DeviceSession
-from polyvote.engines.interface import Inputs, Output, Plan, Seat, Team
-from polyvote.errors import EngineError, LoadError
-from polyvote.preprocessing import Preprocessing
+from polyvote.engines.interface import Inputs, MemberSpec, Output, Plan, Session
+from polyvote.images.preprocessing import Preprocessing
 
 logger = logging.getLogger(__name__)
 
@@ -54,7 +54,7 @@ class GpuEngine(ABC):
 
     @abstractmethod
     def open_device(
-        self, seats: Sequence[Seat], sizes: Sequence[int], plan: Plan, device_id: int
+        self, specs: Sequence[MemberSpec], sizes: Sequence[int], plan: Plan, device_id: int
     ) -> DeviceSession: ...
 
     def supported_gpus(self) -> list[int]:
@@ -77,20 +77,20 @@ class GpuEngine(ABC):
 
     def plans(self, precision: str, *, cores: int, members: int) -> list[Plan]:
         devices, threads = (len(self.supported_gpus()), 1) if self.device == "cuda" else (1, cores)
-        layout = {"workers": LANES * devices, "threads": threads}
+        layout = {"workers": INPUT_BUFFERS * devices, "threads": threads}
         return [Plan(engine=self.name, device=self.device, precision=precision, **layout)]
 
-    def assemble(self, seats: Sequence[Seat], plan: Plan) -> Team:
+    def assemble(self, specs: Sequence[MemberSpec], plan: Plan) -> Session:
         """Each GPU gets every member. Short of memory, batches shrink; then members are sharded."""
-        device_ids: Sequence[int] = range(plan.workers // LANES)
+        device_ids: Sequence[int] = range(plan.workers // INPUT_BUFFERS)
         if self.device == "cuda":
             try:
                 device_ids = self.supported_gpus()[: len(device_ids)]
             except EngineError as error:
                 raise LoadError(f"{plan} cannot load the members: {error}") from error
-        for shards in sorted({1, min(len(device_ids), len(seats))}):
+        for shards in sorted({1, min(len(device_ids), len(specs))}):
             for count in range(len(BATCH_SIZES), 0, -1):
-                runner = _PaddedRunner(seats, BATCH_SIZES[:count])
+                runner = _PaddedRunner(specs, BATCH_SIZES[:count])
                 try:
                     runner.load(partial(self.open_device, plan=plan), device_ids, shards)
                     if count < len(BATCH_SIZES):
@@ -122,8 +122,8 @@ class _PaddedRunner:
 
     together = True
 
-    def __init__(self, seats: Sequence[Seat], sizes: Sequence[int]) -> None:
-        self._seats, self._sizes = seats, sizes
+    def __init__(self, specs: Sequence[MemberSpec], sizes: Sequence[int]) -> None:
+        self._specs, self._sizes = specs, sizes
         self._shards: list[_Shard] = []
         self._free_buffers: queue.SimpleQueue[tuple[list[_Shard], int]] = queue.SimpleQueue()
         self.batch_size = sizes[-1]
@@ -137,19 +137,19 @@ class _PaddedRunner:
 
         def load_shard(shard: _Shard, device_id: int) -> None:
             with CAPTURE_LOCK.shared():
-                seats = [self._seats[index] for index in shard.members]
-                shard.session = open_device(seats, self._sizes, device_id=device_id)
-            for size, member in itertools.product(warm_up_order, range(len(seats))):
+                specs = [self._specs[index] for index in shard.members]
+                shard.session = open_device(specs, self._sizes, device_id=device_id)
+            for size, member in itertools.product(warm_up_order, range(len(specs))):
                 with CAPTURE_LOCK.shared():
                     shard.session.warm_up(member, size)
                 with CAPTURE_LOCK.exclusive():
                     shard.session.capture(member, size)
 
         for index in range(len(device_ids) // shards * shards):
-            self._shards.append(shard := _Shard(range(index % shards, len(self._seats), shards)))
+            self._shards.append(shard := _Shard(range(index % shards, len(self._specs), shards)))
             shard.thread.submit(load_shard, shard, device_ids[index]).result()
         replicas = [self._shards[n : n + shards] for n in range(0, len(self._shards), shards)]
-        for buffer_id, replica in itertools.product(range(LANES), replicas):
+        for buffer_id, replica in itertools.product(range(INPUT_BUFFERS), replicas):
             self._free_buffers.put((replica, buffer_id))
         self.batch_size *= self._free_buffers.qsize()
 

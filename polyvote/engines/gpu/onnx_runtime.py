@@ -8,16 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from polyvote.engines.gpu.cards import LANES, visible_gpus
+from polyvote.common.errors import EngineError
+from polyvote.common.files import hash_bytes
+from polyvote.common.machine import Stopwatch
+from polyvote.engines.gpu.devices import INPUT_BUFFERS, visible_gpus
 from polyvote.engines.gpu.engine import GpuEngine
 from polyvote.engines.gpu.session import DeviceSession
 from polyvote.engines.gpu.tensorrt import load_tensorrt
-from polyvote.engines.interface import Inputs, Output, Plan, Seat, machine_key
+from polyvote.engines.interface import Inputs, MemberSpec, Output, Plan, machine_key
 from polyvote.engines.onnx_runtime import library, open_session
-from polyvote.errors import EngineError
-from polyvote.hashes import hash_bytes
-from polyvote.preprocessing import Preprocessing
-from polyvote.system.stopwatch import Stopwatch
+from polyvote.images.preprocessing import Preprocessing
 
 logger = logging.getLogger(__name__)
 
@@ -44,7 +44,7 @@ class BoundOnnxRuntime(GpuEngine):
         return "fp32", "fp16"
 
     def run_test_kernel(self, device_id: int) -> None:
-        from polyvote.graphs.graph import normalising_model
+        from polyvote.models.graph import normalising_model
 
         library().preload_dlls()  # it does not find pip's CUDA libraries by itself
         model = normalising_model(Preprocessing(height=8, width=8)).SerializeToString()
@@ -52,11 +52,11 @@ class BoundOnnxRuntime(GpuEngine):
         session.run(None, {"pixels": np.zeros((1, 8, 8, 3), np.uint8)})
 
     def open_device(
-        self, seats: Sequence[Seat], sizes: Sequence[int], plan: Plan, device_id: int
+        self, specs: Sequence[MemberSpec], sizes: Sequence[int], plan: Plan, device_id: int
     ) -> DeviceSession:
         if self.device == "cuda":
             library().preload_dlls()
-        return _OnnxRuntimeSession(seats, sizes, plan, device_id)
+        return _OnnxRuntimeSession(specs, sizes, plan, device_id)
 
 
 class _OnnxRuntimeSession:
@@ -65,32 +65,34 @@ class _OnnxRuntimeSession:
     TF32 is set for a whole session, and it rounds as coarsely as fp16 does.
     """
 
-    def __init__(self, seats: Sequence[Seat], sizes: Sequence[int], plan: Plan, device_id: int):
-        from polyvote.graphs.graph import normalising_model
+    def __init__(
+        self, specs: Sequence[MemberSpec], sizes: Sequence[int], plan: Plan, device_id: int
+    ):
+        from polyvote.models.graph import normalising_model
 
-        self._seats, self._sizes, self._plan = seats, sizes, plan
+        self._specs, self._sizes, self._plan = specs, sizes, plan
         self._device_id = device_id if plan.device == "cuda" else 0
         self._pixels: dict[tuple[int, int], dict[Preprocessing, Any]] = defaultdict(dict)
         self._normalisers: dict[tuple[int, int], list[_BoundRun]] = defaultdict(list)
         self._normalised: dict[tuple[Preprocessing, int], Any] = {}
-        for preprocessing in dict.fromkeys(seat.preprocessing for seat in seats):
+        for preprocessing in dict.fromkeys(spec.preprocessing for spec in specs):
             model = normalising_model(preprocessing).SerializeToString()
             normaliser = _open(model, self._providers(), plan.threads)
             height, width = preprocessing.height, preprocessing.width
             for size in sizes:
                 floats = self._allocate((size, 3, height, width), np.float32)
                 self._normalised[preprocessing, size] = floats
-                for buffer_id in range(LANES):
+                for buffer_id in range(INPUT_BUFFERS):
                     pixels = self._allocate((size, height, width, 3), np.uint8)
                     self._pixels[buffer_id, size][preprocessing] = pixels
                     binding = _bind(normaliser, pixels, floats)
                     self._normalisers[buffer_id, size].append((normaliser, binding))
-        self._members = [self._open_member(seat) for seat in seats]
+        self._members = [self._open_member(spec) for spec in specs]
         self._outputs: dict[object, Any] = {}
         self._runs: dict[tuple[int, int], tuple[list[_BoundRun], Any]] = {}
 
     def warm_up(self, member: int, size: int) -> None:
-        runs, tensor = [], self._normalised[self._seats[member].preprocessing, size]
+        runs, tensor = [], self._normalised[self._specs[member].preprocessing, size]
         for stage, session in enumerate(self._members[member]):
             first = _bind(session, tensor)
             first.bind_output(session.get_outputs()[0].name, self._plan.device, self._device_id)
@@ -131,48 +133,48 @@ class _OnnxRuntimeSession:
         zeros = np.zeros(shape, dtype)
         return library().OrtValue.ortvalue_from_numpy(zeros, self._plan.device, self._device_id)
 
-    def _open_member(self, seat: Seat) -> list[Any]:
+    def _open_member(self, spec: MemberSpec) -> list[Any]:
         from polyvote.engines.gpu.stem import split_after_stem
 
         on_tensorrt, fp16 = self._plan.engine == "tensorrt", self._plan.precision == "fp16"
         sessions = []
-        model: str | bytes = str(seat.path)
+        model: str | bytes = str(spec.path)
         if fp16:
-            stem, body = split_after_stem(seat.path)
+            stem, body = split_after_stem(spec.path)
             if stem is not None:
-                sessions.append(self._open_on_cuda(seat, stem.SerializeToString(), fp16=False))
+                sessions.append(self._open_on_cuda(spec, stem.SerializeToString(), fp16=False))
             # TensorRT turns layers to fp16 itself.
             model = (body if on_tensorrt else _to_fp16(body)).SerializeToString()
         if on_tensorrt:
-            providers = [self._tensorrt_provider(seat), *self._providers()]
+            providers = [self._tensorrt_provider(spec), *self._providers()]
             return [*sessions, _open(model, providers, self._plan.threads)]
-        return [*sessions, self._open_on_cuda(seat, model, fp16=fp16)]
+        return [*sessions, self._open_on_cuda(spec, model, fp16=fp16)]
 
-    def _open_on_cuda(self, seat: Seat, model: str | bytes, *, fp16: bool) -> Any:
+    def _open_on_cuda(self, spec: MemberSpec, model: str | bytes, *, fp16: bool) -> Any:
         try:
             return _open(model, self._providers(fp16=fp16, cuda_graph=True), self._plan.threads)
         except Exception as error:
             if "graph capture" not in str(error):
                 raise
-        logger.warning("member %s has nodes that run on the CPU, and so no CUDA graph", seat.name)
+        logger.warning("member %s has nodes that run on the CPU, and so no CUDA graph", spec.name)
         return _open(model, self._providers(fp16=fp16), self._plan.threads)
 
     def _providers(self, *, fp16: bool = False, cuda_graph: bool = False) -> list[_Provider]:
         cuda = _cuda_provider(self._device_id, fp16=fp16, cuda_graph=cuda_graph)
         return [cuda, (_CPU, {})] if self._plan.device == "cuda" else [(_CPU, {})]
 
-    def _tensorrt_provider(self, seat: Seat) -> _Provider:
+    def _tensorrt_provider(self, spec: MemberSpec) -> _Provider:
         """With no explicit shape profile: given one, it refuses a graph that it has to partition.
 
         It takes each partition's range of shapes from the warm-up instead (onnxruntime#17007).
         """
         version = load_tensorrt()
         options: dict[str, Any] = {"trt_fp16_enable": self._plan.precision == "fp16"}
-        if seat.cache:
+        if spec.cache:
             # TensorRT does not notice that a cached engine was built for something else.
-            shape = self._sizes[-1], seat.preprocessing.height, seat.preprocessing.width
+            shape = self._sizes[-1], spec.preprocessing.height, spec.preprocessing.width
             built_for = options, shape, visible_gpus()[self._device_id], version, machine_key()
-            folder = seat.cache / f"tensorrt-{hash_bytes(repr(built_for).encode())[:16]}"
+            folder = spec.cache / f"tensorrt-{hash_bytes(repr(built_for).encode())[:16]}"
             folder.mkdir(parents=True, exist_ok=True)
             options |= {"trt_engine_cache_enable": True, "trt_engine_cache_path": str(folder)}
             options |= {"trt_timing_cache_enable": True, "trt_timing_cache_path": str(folder)}

@@ -3,11 +3,11 @@
 import importlib.util
 from collections.abc import Sequence
 
-from polyvote.engines.gpu.cards import visible_gpus
+from polyvote.common.errors import EngineError
+from polyvote.engines.gpu.devices import visible_gpus
 from polyvote.engines.gpu.engine import GpuEngine
 from polyvote.engines.gpu.session import DeviceSession
-from polyvote.engines.interface import Plan, Seat
-from polyvote.errors import EngineError
+from polyvote.engines.interface import MemberSpec, Plan
 
 
 class CompiledPyTorch(GpuEngine):
@@ -22,20 +22,20 @@ class CompiledPyTorch(GpuEngine):
         if self.device == "cpu":
             return ("fp32",)
         if visible_gpus():  # importing PyTorch takes seconds
-            from polyvote.engines.torch_card.card import require_cuda_build
+            from polyvote.engines.torch_backend.session import require_cuda_build
 
             require_cuda_build()
         self.supported_gpus()
         return "fp32", "fp16"
 
     def run_test_kernel(self, device_id: int) -> None:
-        from polyvote.engines.torch_card.card import run_test_kernel
+        from polyvote.engines.torch_backend.session import run_test_kernel
 
         run_test_kernel(device_id)
 
     def open_device(
-        self, seats: Sequence[Seat], sizes: Sequence[int], plan: Plan, device_id: int
+        self, specs: Sequence[MemberSpec], sizes: Sequence[int], plan: Plan, device_id: int
     ) -> DeviceSession:
-        from polyvote.engines.torch_card.card import TorchSession
+        from polyvote.engines.torch_backend.session import TorchSession
 
-        return TorchSession(seats, sizes, plan, device_id)
+        return TorchSession(specs, sizes, plan, device_id)

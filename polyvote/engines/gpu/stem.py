@@ -4,7 +4,7 @@ from pathlib import Path
 
 import onnx
 
-from polyvote.graphs.graph import load_graph
+from polyvote.models.graph import load_graph
 
 
 def split_after_stem(path: Path) -> tuple[onnx.ModelProto | None, onnx.ModelProto]:

@@ -7,7 +7,7 @@ import os
 import sys
 from pathlib import Path
 
-from polyvote.errors import EngineError
+from polyvote.common.errors import EngineError
 
 if sys.platform == "win32":
     _LIBRARY, _SEARCH_PATH = "nvinfer_10.dll", "PATH"

@@ -1,0 +1,1 @@
+"""The public functions, of which the commands are thin callers."""

@@ -1,0 +1,1 @@
+"""What every other package needs: errors, options, records, files and the machine."""

@@ -1,0 +1,1 @@
+"""The arithmetic on members' probabilities: fusion, calibration, early exit and metrics."""

@@ -1,0 +1,86 @@
+"""Makes fused probabilities mean what they say, and turns them into conformal prediction sets."""
+
+import math
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import PositiveFloat
+
+from polyvote.common.arrays import Indices, Probabilities
+from polyvote.common.options import Mode
+from polyvote.common.records import Record
+from polyvote.ensembling.fusion import Fused
+
+# A small tuning split says little, so the temperature starts from a belief that it is near 1.
+_PRIOR_LOG_DEVIATION = 0.25
+MOST_CHECK_IMAGES = 5000
+
+
+class Calibration(Record):
+    """It holds for one rule and one mode."""
+
+    rule: str
+    mode: Mode
+    temperature: PositiveFloat
+    truths: tuple[float, ...]
+    """The calibrated probability of the right class on each check image, from the lowest."""
+
+    def apply(self, fused: Probabilities) -> Probabilities:
+        return _tempered(fused, self.temperature)
+
+    def threshold(self, coverage: float) -> float | None:
+        """The least probability that a set admits. None if the check split is too small."""
+        may_miss = math.floor((len(self.truths) + 1) * (1 - coverage) + 1e-9)
+        return self.truths[min(may_miss, len(self.truths)) - 1] if may_miss else None
+
+
+def fit_calibration(
+    rule: str,
+    mode: Mode,
+    tuning: tuple[Probabilities, Indices],
+    check: tuple[Probabilities, Indices],
+) -> Calibration:
+    """Each split is given as its fused probabilities, [images, classes], and the truth."""
+    temperature = _best_temperature(*tuning)
+    fused, targets = check[0][:MOST_CHECK_IMAGES], check[1][:MOST_CHECK_IMAGES]
+    truths = _tempered(fused, temperature)[np.arange(len(targets)), targets]
+    return Calibration(rule=rule, mode=mode, temperature=temperature, truths=tuple(sorted(truths)))
+
+
+def prediction_sets(fused: Fused, threshold: float) -> NDArray[np.bool_]:
+    """[images, classes]: the labels that are as probable as the threshold, and the answer's own."""
+    admitted = fused.probabilities >= threshold
+    admitted[np.arange(len(admitted)), fused.winners] = True
+    return admitted
+
+
+def entropy(probabilities: Probabilities) -> Probabilities:
+    """In nats, over the last axis."""
+    return np.asarray(0 - (probabilities * np.log(probabilities + 1e-300)).sum(axis=-1))
+
+
+def disagreement_share(members: Probabilities) -> Probabilities:
+    """For each image, the share of the members' mean's entropy that is not their own doubt."""
+    voters = members.any(axis=2).sum(axis=0)
+    whole, own = entropy(members.sum(axis=0) / voters[:, None]), entropy(members).sum(axis=0)
+    return np.asarray(np.maximum(0, whole - own / voters) / (whole + 1e-300))
+
+
+def _tempered(fused: Probabilities, temperature: float) -> Probabilities:
+    """Temperature scaling, which keeps the order of the classes."""
+    weights = (fused / fused.max(axis=1, keepdims=True)) ** (1 / temperature)
+    return np.asarray(weights / weights.sum(axis=1, keepdims=True))
+
+
+def _best_temperature(fused: Probabilities, targets: Indices) -> float:
+    images = np.arange(len(targets))
+    runners_up = np.argsort(fused, axis=1)[:, -2]
+
+    def cost(log_temperature: float) -> float:
+        losses = -np.log(_tempered(fused, math.exp(log_temperature)) + 1e-7)
+        # One imagined error, as in Platt's method: a split with none would ask for certainty.
+        imagined = losses[images, runners_up].mean()
+        prior = (log_temperature / _PRIOR_LOG_DEVIATION) ** 2 / 2
+        return float(losses[images, targets].sum() + imagined + prior)
+
+    return math.exp(min(np.linspace(-1.5, 1.5, 61), key=cost))

@@ -1,0 +1,113 @@
+"""Adaptive mode: members vote in turn, and an image stops once the rest will not change its label.
+
+A member that did not vote on an image has a row of zeros in place of its probabilities.
+"""
+
+from typing import Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from polyvote.common.arrays import Probabilities
+from polyvote.common.records import Record
+from polyvote.ensembling.metrics import wilson_interval
+
+WANTED_AGREEMENT = 0.995
+# Other orders of the members show more of the ways in which a lead can be lost.
+_SHUFFLED_ORDERS = 24
+# With this many tuning images, an image may stop at half the doubt that the data would allow.
+_HALF_TRUST_IMAGES = 100
+
+
+class Confirmation(Record):
+    """What adaptive mode did on the check split."""
+
+    images: int
+    agreement: float
+    """The share of labels that were the full ensemble's."""
+    mean_voters: float
+
+
+class EarlyExit(Record):
+    order: tuple[int, ...]
+    """The members' positions, in the order in which they vote."""
+    leads: tuple[float, ...]
+    """After each member but the last: the lead in mean probability past which an image stops."""
+    confirmation: Confirmation | None = None
+
+    @classmethod
+    def certain(cls, order: tuple[int, ...]) -> Self:
+        """Stops only where the other members could not change the label, whatever they said."""
+        leads = (min(1, (len(order) - voters) / voters) for voters in range(1, len(order)))
+        return cls(order=order, leads=tuple(leads))
+
+    def stops(self, totals: Probabilities, voters: int) -> NDArray[np.bool_]:
+        """For each image, given the sums [images, classes] of the first `voters` members."""
+        if voters == len(self.order):
+            return np.ones(len(totals), bool)
+        return _lead(totals / voters) > self.leads[voters - 1]
+
+    def replay(self, members: Probabilities) -> Probabilities:
+        """What adaptive mode would have heard of the answers [members, images, classes]."""
+        heard, totals = np.zeros_like(members), np.zeros(members.shape[1:])
+        going = np.ones(len(totals), bool)
+        for voters, index in enumerate(self.order, 1):
+            heard[index, going] = members[index, going]
+            totals += heard[index]
+            going &= ~self.stops(totals, voters)
+        return heard
+
+    def suits(self, members: int) -> bool:
+        return sorted(self.order) == list(range(members)) and len(self.leads) == members - 1
+
+
+def fit_early_exit(tuning: Probabilities, check: Probabilities) -> EarlyExit:
+    """Fit on one split's answers, [members, images, classes], and confirm on the other's."""
+    safe = EarlyExit.certain(_best_order(tuning))
+    leads = np.minimum(safe.leads, _safe_leads(tuning, safe.order))
+    fitted = EarlyExit(order=safe.order, leads=tuple(leads.tolist()))
+    found = confirm(fitted, check)
+    if wilson_interval(found.agreement, found.images)[1] < WANTED_AGREEMENT:
+        fitted, found = safe, confirm(safe, check)
+    return fitted.model_copy(update={"confirmation": found})
+
+
+def confirm(early_exit: EarlyExit, members: Probabilities) -> Confirmation:
+    heard = early_exit.replay(members)
+    same = heard.sum(axis=0).argmax(axis=1) == members.sum(axis=0).argmax(axis=1)
+    voters = heard.any(axis=2).sum(axis=0)
+    return Confirmation(images=len(same), agreement=same.mean(), mean_voters=voters.mean())
+
+
+def _lead(means: Probabilities) -> Probabilities:
+    second, first = np.partition(means, -2, axis=1)[:, -2:].T
+    return np.asarray(first - second)
+
+
+def _best_order(members: Probabilities) -> tuple[int, ...]:
+    """Each next member is the one that brings the mean closest to the full ensemble's labels."""
+    images = np.arange(members.shape[1])
+    beliefs = members[:, images, members.sum(axis=0).argmax(axis=1)]
+    order: list[int] = []
+    while len(order) < len(members):
+        fit = np.log(beliefs[order].sum(axis=0) + beliefs + 1e-7).sum(axis=1)
+        fit[order] = -np.inf
+        order.append(int(fit.argmax()))
+    return tuple(order)
+
+
+def _safe_leads(members: Probabilities, order: tuple[int, ...]) -> Probabilities:
+    """For each number of voters, a lead that was next to never lost in the end."""
+    count, images, _ = members.shape
+    labels, random = members.sum(axis=0).argmax(axis=1), np.random.default_rng(0)
+    orders = [np.array(order), *(random.permutation(count) for _ in range(_SHUFFLED_ORDERS))]
+    lost = np.zeros((count - 1, len(orders), images))  # 0 where the leader went on to win
+    for number, each in enumerate(orders):
+        totals = np.zeros(members.shape[1:])
+        for step, index in enumerate(each[:-1]):
+            totals += members[index]
+            lost[step, number] = _lead(totals / (step + 1)) * (totals.argmax(axis=1) != labels)
+    # One more image may be one more loss, so under 200 images none at all is allowed.
+    allowed = max(0, 1 - WANTED_AGREEMENT - 1 / (images + 1)) / max(1, count - 1)
+    leads = np.array([np.quantile(step, 1 - allowed, method="higher") for step in lost])
+    return np.asarray(1 - (1 - leads) * images / (images + _HALF_TRUST_IMAGES))

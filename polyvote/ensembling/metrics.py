@@ -1,0 +1,124 @@
+"""How well an ensemble and its members do on labelled images."""
+
+import math
+from collections.abc import Sequence
+from typing import Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from polyvote.common.arrays import Indices, Probabilities
+from polyvote.common.errors import InvalidInputError
+from polyvote.common.records import Record
+from polyvote.ensembling.fusion import Fused
+
+# Keeps the log loss finite where a rule gives the right class no share at all.
+_SMALLEST_PROBABILITY = 1e-7
+_SHUFFLES = 1999
+
+
+class MemberMetrics(Record):
+    member: str
+    accuracy: float
+    log_loss: float
+
+
+class Metrics(Record):
+    images: int
+    accuracy: float
+    accuracy_interval: tuple[float, float]
+    """Wilson's 95% interval."""
+    log_loss: float
+    members: tuple[MemberMetrics, ...]
+
+
+class Baseline(Record):
+    """A version beside always guessing the commonest class, on the tuning and check splits."""
+
+    images: int
+    accuracy: float
+    guessing_accuracy: float
+    p_value: float
+    """How often the same answers, given to the images at random, would do as well."""
+
+    @classmethod
+    def measure(cls, answers: Indices, targets: Indices) -> Self:
+        random, right = np.random.default_rng(0), (answers == targets).sum()
+        lucky = sum(
+            (random.permutation(answers) == targets).sum() >= right for _ in range(_SHUFFLES)
+        )
+        return cls(
+            images=len(targets),
+            accuracy=right / len(targets),
+            guessing_accuracy=np.bincount(targets).max() / len(targets),
+            p_value=(lucky + 1) / (_SHUFFLES + 1),
+        )
+
+    @property
+    def beaten(self) -> bool:
+        # With a handful of images nothing is significant, and no error at all is the best there is.
+        return self.accuracy == 1 or (
+            self.accuracy > self.guessing_accuracy and self.p_value <= 0.05
+        )
+
+    def __str__(self) -> str:
+        luck = ", and so small a lead may be luck" * (self.accuracy > self.guessing_accuracy)
+        return (
+            f"it gets {self.accuracy:.1%} of {self.images:,} held-out images right, where always "
+            f"guessing the commonest class gets {self.guessing_accuracy:.1%}{luck}"
+        )
+
+
+def measure(
+    fused: Fused, members: Probabilities, targets: Indices, names: Sequence[str]
+) -> Metrics:
+    """Score the fused answers, and the members' own of shape [members, images, classes]."""
+    accuracy = float((fused.winners == targets).mean())
+    return Metrics(
+        images=len(targets),
+        accuracy=accuracy,
+        accuracy_interval=wilson_interval(accuracy, len(targets)),
+        log_loss=log_loss(fused.probabilities, targets),
+        members=tuple(
+            MemberMetrics(
+                member=name,
+                accuracy=float((own.argmax(axis=1) == targets).mean()),
+                log_loss=log_loss(own, targets),
+            )
+            for name, own in zip(names, members, strict=True)
+        ),
+    )
+
+
+def log_loss(probabilities: Probabilities, targets: Indices) -> float:
+    right = probabilities[np.arange(len(targets)), targets]
+    return float(-np.log(right.clip(_SMALLEST_PROBABILITY)).mean())
+
+
+def euc(probabilities: Probabilities, targets: Indices) -> float:
+    """100 minus the AUC in percent: each class present against the rest, averaged equally."""
+    present = np.unique(targets)
+    if len(present) < 2:
+        raise InvalidInputError("the EUC needs images of at least two classes")
+    return 100 * (1 - float(np.mean([_auc(probabilities[:, c], targets == c) for c in present])))
+
+
+def _auc(scores: Probabilities, positive: NDArray[np.bool_]) -> float:
+    """The chance that a positive outscores a negative. A tie counts as a half."""
+    positives, negatives = scores[positive], np.sort(scores[~positive])
+    beaten = negatives.searchsorted(positives, "left") + negatives.searchsorted(positives, "right")
+    return float(beaten.mean() / (2 * len(negatives)))
+
+
+def wilson_interval(share: float, count: int) -> tuple[float, float]:
+    z = 1.959964  # for 95%
+    centre = share + z * z / (2 * count)
+    spread = z * math.sqrt(share * (1 - share) / count + (z / (2 * count)) ** 2)
+    scale = 1 + z * z / count
+    return max(0.0, (centre - spread) / scale), min(1.0, (centre + spread) / scale)
+
+
+def errors_caught(doubts: Probabilities, right: NDArray[np.bool_]) -> float | None:
+    """The share of all errors that lie among the tenth of images with the greatest doubts."""
+    reviewed = np.argsort(-doubts, kind="stable")[: round(0.1 * len(doubts))]
+    return float((~right[reviewed]).sum() / (~right).sum()) if not right.all() else None

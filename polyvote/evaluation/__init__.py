@@ -1,0 +1,1 @@
+"""Measures an ensemble and its members on labelled images."""

@@ -1,0 +1,124 @@
+"""What an ensemble's scores on labelled images come to, as figures and for a written report."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from polyvote.common.arrays import Indices, Probabilities
+from polyvote.common.options import Mode
+from polyvote.common.records import Record
+from polyvote.ensembling.calibration import entropy, prediction_sets
+from polyvote.ensembling.fusion import Fused
+from polyvote.ensembling.metrics import Metrics, errors_caught, measure
+from polyvote.evaluation.scoring import Scores
+from polyvote.images import Reading
+from polyvote.inference.ensemble import Ensemble
+from polyvote.inference.options import PredictOptions
+from polyvote.inference.postprocessing import Postprocessor
+from polyvote.inference.replies import Failure, Runtime
+
+
+@dataclass(frozen=True)
+class ReportData:
+    title: str
+    labels: Sequence[str]
+    member_names: Sequence[str]
+    members: Probabilities  # [members, images, classes]
+    targets: Indices
+    paths: Sequence[Path]
+    reading: Reading
+    rule: str
+    fused: Fused  # as callers get it
+    rules: Mapping[str, Fused]  # with every member, and uncalibrated
+    costs: NDArray[np.float64]  # of each member
+    cost_unit: str
+    surely_unseen: bool = True  # False where members do not record what they learned from
+
+
+class Sets(Record):
+    asked: float
+    coverage: float
+    mean_size: float
+
+
+class Evaluation(Metrics):
+    ensemble: str
+    version: int
+    fusion: str
+    mode: Mode
+    mean_voters: float
+    prediction_sets: Sets | None
+    errors_caught: float | None
+    """The share of the errors that lie among the least certain tenth of the images."""
+    errors_caught_by_members: list[float | None]
+    runtime: Runtime
+    left_out: int
+    """Images that the version learned or was fitted from, and the rest of their groups."""
+    left_out_by_reason: dict[str, int]
+    unrecorded_members: int
+    """Members that do not say what they learned from, so that it could not be left out."""
+    failures: tuple[Failure, ...]
+
+
+def evaluate(
+    ensemble: Ensemble, scores: Scores, left_out: Mapping[str, int], question: PredictOptions
+) -> Evaluation:
+    manifest, postprocessor, targets = (
+        ensemble.manifest,
+        Postprocessor(ensemble.manifest, question),
+        scores.targets,
+    )
+    fused = postprocessor.fuse(
+        heard := manifest.heard(scores.members, question.mode, question.fusion)
+    )
+    sets = None
+    if postprocessor.threshold is not None:
+        admitted = prediction_sets(fused, postprocessor.threshold)
+        held, size = admitted[range(len(targets)), targets].mean(), admitted.sum(axis=1).mean()
+        sets = Sets(asked=question.coverage, coverage=held, mean_size=size)
+    alone = [errors_caught(entropy(own), own.argmax(axis=1) == targets) for own in scores.members]
+    return Evaluation(
+        **dict(measure(fused, scores.members, targets, manifest.member_names)),
+        ensemble=manifest.name,
+        version=manifest.version,
+        fusion=postprocessor.rule,
+        mode=postprocessor.mode,
+        mean_voters=heard.any(axis=2).sum(axis=0).mean(),
+        prediction_sets=sets,
+        errors_caught=errors_caught(entropy(fused.probabilities), fused.winners == targets),
+        errors_caught_by_members=alone,
+        runtime=ensemble.runtime,
+        left_out=sum(left_out.values()),
+        left_out_by_reason=left_out,
+        unrecorded_members=manifest.unrecorded_members,
+        failures=scores.failures,
+    )
+
+
+def gather_report_data(
+    ensemble: Ensemble, scores: Scores, paths: Sequence[Path], question: PredictOptions
+) -> ReportData:
+    manifest, members, postprocessor = (
+        ensemble.manifest,
+        scores.members,
+        Postprocessor(ensemble.manifest, question),
+    )
+    rules = {rule: manifest.fusion.fuse(members, rule) for rule in manifest.fusion.usable_rules}
+    return ReportData(
+        title=manifest.reference,
+        labels=manifest.labels,
+        member_names=manifest.member_names,
+        members=members,
+        targets=scores.targets,
+        paths=paths,
+        reading=manifest.members[0].preprocessing.reading,
+        rule=postprocessor.rule,
+        fused=postprocessor.replay(members),
+        rules=rules,
+        costs=scores.costs_ms,
+        cost_unit="ms an image",
+        surely_unseen=not manifest.unrecorded_members,
+    )

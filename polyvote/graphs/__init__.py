@@ -1,1 +1,0 @@
-"""Checks, takes apart and merges ONNX models."""

@@ -1,0 +1,1 @@
+"""From images to answers: `Ensemble`, its replies, and the client for a server."""

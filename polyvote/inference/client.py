@@ -1,0 +1,161 @@
+"""Asks a running server."""
+
+import os
+import random
+import time
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+import httpx
+import numpy as np
+
+from polyvote.common.errors import ImageError, InferenceError, ServerError
+from polyvote.common.options import Mode
+from polyvote.images.inputs import (
+    EncodedArray,
+    ImageSource,
+    as_png,
+    check_array,
+    listed,
+    name_of,
+    read_file,
+)
+from polyvote.inference.replies import Failure, Prediction, PredictReply, Problem
+
+_MOST_FILES, _MOST_BYTES = 64, 16 << 20  # in one request
+
+
+class _File(NamedTuple):
+    name: str
+    content: bytes | ImageError
+
+
+class Client:
+    """Safe to share between threads."""
+
+    def __init__(
+        self,
+        url: str,
+        *,
+        api_key: str | None = None,
+        timeout_s: float = 300,
+        patience_s: float = 120,
+    ) -> None:
+        """`patience_s` is how long one request keeps coming back to a server that is busy."""
+        headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
+        self._http = httpx.Client(base_url=url, headers=headers, timeout=timeout_s)
+        self._patience_s = patience_s
+
+    def predict(
+        self,
+        images: Iterable[ImageSource] | ImageSource,
+        *,
+        ensemble: str | None = None,
+        fusion: str | None = None,
+        top_k: int | None = None,
+        intensity_range: tuple[float, float] | None = None,
+        mode: Mode | None = None,
+        coverage: float | None = None,
+        calibrate: bool | None = None,
+        explain: bool | None = None,
+    ) -> list[Prediction | Failure]:
+        """One answer for each image, in order, and all from one version, however many there are."""
+        stated = intensity_range and ",".join(map(str, intensity_range))
+        given: dict[str, Any] = {
+            "ensemble": ensemble,
+            "fusion": fusion,
+            "top_k": top_k,
+            "intensity_range": stated,
+        }
+        given |= {"mode": mode, "coverage": coverage, "calibrate": calibrate, "explain": explain}
+        query = {name: value for name, value in given.items() if value is not None}
+        return [answer for files in _batches(listed(images)) for answer in self._ask(files, query)]
+
+    def _ask(self, files: list[_File], query: dict[str, Any]) -> list[Prediction | Failure]:
+        readable = [file.content for file in files if isinstance(file.content, bytes)]
+        answers = iter(self._send(readable, query) if readable else ())
+        return [
+            Failure(filename=name, error=Problem.of(content))
+            if isinstance(content, ImageError)
+            else next(answers).model_copy(update={"filename": name})
+            for name, content in files
+        ]
+
+    def _send(self, files: list[bytes], query: dict[str, Any]) -> list[Prediction | Failure]:
+        try:
+            reply = PredictReply.model_validate_json(self._post(files, query))
+        except ServerError as error:
+            # The server refuses a request that is too large, or has no good image, as a whole.
+            if error.code not in (*ImageError.CODES, InferenceError.code):
+                raise
+            if len(files) == 1:
+                return [Failure(filename="", error=Problem.of(error))]
+            half = len(files) // 2
+            return self._send(files[:half], query) + self._send(files[half:], query)
+        query["ensemble"] = f"{reply.ensemble}@{reply.version}"  # a promotion may come meanwhile
+        return reply.predictions
+
+    def _post(self, files: list[bytes], query: dict[str, Any]) -> bytes:
+        deadline = time.monotonic() + self._patience_s
+        form = [("files", ("image", content, _media_type(content))) for content in files]
+        while True:
+            try:
+                response = self._http.post("predict", params=query, files=form)
+            except httpx.HTTPError as error:
+                raise ServerError("unreachable", f"{self._http.base_url}: {error!r}") from error
+            if response.is_success:
+                return response.content
+            wait = response.headers.get("retry-after", "")
+            if not wait.isdecimal():
+                raise _refusal(response)
+            if time.monotonic() + int(wait) > deadline:
+                cause = _refusal(response)
+                raise ServerError("unavailable", f"gave up waiting; {cause.code}: {cause}")
+            time.sleep(int(wait) * random.uniform(1, 1.25))  # so that callers do not return at once
+
+    def close(self) -> None:
+        self._http.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+def _batches(images: Iterable[ImageSource]) -> Iterator[list[_File]]:
+    batch: list[_File] = []
+    size = 0
+    for number, image in enumerate(images):
+        content = _content(image)
+        own = len(content) if isinstance(content, bytes) else 0
+        if batch and (len(batch) == _MOST_FILES or size + own > _MOST_BYTES):
+            yield batch
+            batch, size = [], 0
+        batch.append(_File(name_of(image, number), content))
+        size += own
+    if batch:
+        yield batch
+
+
+def _content(image: ImageSource) -> bytes | ImageError:
+    try:
+        if isinstance(image, np.ndarray):
+            return EncodedArray(as_png(check_array(image)))
+        return image if isinstance(image, bytes) else read_file(Path(os.fspath(image)))
+    except ImageError as error:
+        return error
+
+
+def _media_type(content: bytes) -> str | None:
+    return EncodedArray.MEDIA_TYPE if isinstance(content, EncodedArray) else None
+
+
+def _refusal(response: httpx.Response) -> ServerError:
+    try:
+        problem = Problem.model_validate(response.json()["error"])
+    except (ValueError, LookupError, TypeError):  # a proxy's own page
+        code = "too_large" if response.status_code == 413 else "http_error"
+        problem = Problem(code=code, message=f"{response.status_code} {response.reason_phrase}")
+    return ServerError(problem.code, problem.message)

@@ -1,0 +1,165 @@
+"""An ONNX model, indexed so that it can be read and rewritten."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+from numpy.typing import NDArray
+from onnx import NodeProto, helper, numpy_helper, version_converter
+
+from polyvote.common.errors import EngineError
+from polyvote.images.preprocessing import Preprocessing
+
+_OPSET = 13  # the first that has a scale for each channel
+_STARTS_A_LAYER = {"Conv", "Gemm", "MatMul", "QuantizeLinear"}
+
+
+class Graph:
+    def __init__(self, model: onnx.ModelProto, opset: int = _OPSET) -> None:
+        """A model of an older `opset` is brought up to it."""
+        if any(not each.domain and each.version < opset for each in model.opset_import):
+            try:
+                model = version_converter.convert_version(model, opset)
+            except (RuntimeError, version_converter.ConvertError) as error:
+                raise EngineError(f"a member cannot be brought up to opset {opset}") from error
+        self._model = model
+        self.constants: dict[str, NDArray[Any]] = {
+            tensor.name: numpy_helper.to_array(tensor) for tensor in model.graph.initializer
+        }
+        self.inputs = [each for each in model.graph.input if each.name not in self.constants]
+        self.outputs = [each.name for each in model.graph.output]
+        self.nodes: list[NodeProto] = []
+        for node in model.graph.node:
+            if node.op_type == "Constant" and node.attribute[0].name == "value":
+                self.constants[node.output[0]] = numpy_helper.to_array(node.attribute[0].t)
+            elif node.op_type == "Identity" and node.input[0] in self.constants:
+                self.constants[node.output[0]] = self.constants[node.input[0]]
+            else:
+                self.nodes.append(node)
+
+    def readers(self) -> dict[str, list[NodeProto]]:
+        found = defaultdict(list)
+        for node in self.nodes:
+            for name in node.input:
+                found[name].append(node)
+        return found
+
+    def is_dense_convolution(self, node: NodeProto) -> bool:
+        """Depthwise ones lose much in int8, and gain little."""
+        return (
+            node.op_type == "Conv"
+            and all(name in self.constants for name in node.input[1:])
+            and self.constants[node.input[1]].ndim == 4
+            and self.constants[node.input[1]].dtype == np.float32
+            and not any(each.name == "group" and each.i > 1 for each in node.attribute)
+        )
+
+    def stem(self) -> list[NodeProto]:
+        """The first weighted layer, with what leads to it and its activation and pooling.
+
+        Reduced precisions leave it in float32: its rounding errors pass through every other layer.
+        The last node's output is all that the rest reads. Empty if the graph has no such cut.
+        """
+        nodes = self.needed(self.nodes)
+        layers = [index for index, node in enumerate(nodes) if node.op_type in _STARTS_A_LAYER]
+        if len(layers) < 2 or nodes[layers[0]].op_type == "QuantizeLinear":
+            return []
+        for end in range(layers[1], layers[0], -1):
+            made = {self.inputs[0].name, *(name for node in nodes[:end] for name in node.output)}
+            read = {name for node in nodes[end:] for name in _all_inputs(node)}
+            if made & read == {nodes[end - 1].output[0]}:
+                return nodes[:end]
+        return []
+
+    def add(self, value: NDArray[Any]) -> str:
+        self.constants[name := f"polyvote/constant{len(self.constants)}"] = value
+        return name
+
+    def weights(self, convolution: NodeProto) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
+        kernel, *bias = (self.constants[name] for name in convolution.input[1:])
+        return kernel, bias[0] if bias else np.zeros(len(kernel), np.float32)
+
+    def set_weights(self, convolution: NodeProto, kernel: NDArray[Any], bias: NDArray[Any]) -> None:
+        """As new constants, since the old ones may be shared."""
+        convolution.input[1:] = [self.add(each.astype(np.float32)) for each in (kernel, bias)]
+
+    def shapes(self) -> dict[str, list[int]]:
+        """Of the tensors whose shapes follow from the model as it was given. 0 is a free axis."""
+        values = onnx.shape_inference.infer_shapes(self._model).graph.value_info
+        return {v.name: [dim.dim_value for dim in v.type.tensor_type.shape.dim] for v in values}
+
+    def needed(self, nodes: Sequence[NodeProto], shown: Iterable[str] = ()) -> list[NodeProto]:
+        """Those that lead to the first output, or to one of the tensors `shown`."""
+        wanted, kept = {self.outputs[0], *shown}, []
+        for node in reversed(nodes):
+            if wanted.intersection(node.output):
+                wanted.update(_all_inputs(node))
+                kept.append(node)
+        return kept[::-1]
+
+    def to_model(
+        self, nodes: Sequence[NodeProto] | None = None, shown: Sequence[str] = ()
+    ) -> onnx.ModelProto:
+        """The tensors `shown` become outputs, after the model's first."""
+        outputs = [self._model.graph.output[0], *map(helper.make_empty_tensor_value_info, shown)]
+        return self._build(self.needed(nodes or self.nodes, shown), self.inputs, outputs)
+
+    def split_at_stem(self) -> list[onnx.ModelProto]:
+        """Models to run one after the other: the stem, if there is one, and the rest."""
+        if not (stem := self.stem()):
+            return [self.to_model()]
+        cut = [helper.make_tensor_value_info(stem[-1].output[0], onnx.TensorProto.FLOAT, None)]
+        rest, output = self.needed(self.nodes)[len(stem) :], self._model.graph.output[0]
+        first = onnx.shape_inference.infer_shapes(self._build(stem, self.inputs, cut))
+        return [first, self._build(rest, first.graph.output, [output])]
+
+    def _build(
+        self,
+        kept: Sequence[NodeProto],
+        inputs: Sequence[onnx.ValueInfoProto],
+        outputs: Sequence[onnx.ValueInfoProto],
+    ) -> onnx.ModelProto:
+        needed = {name for node in kept for name in _all_inputs(node)}
+        constants = [
+            numpy_helper.from_array(value, name)
+            for name, value in self.constants.items()
+            if name in needed
+        ]
+        graph = helper.make_graph(kept, "member", inputs, outputs, constants)
+        return helper.make_model(
+            graph,
+            ir_version=max(7, self._model.ir_version),
+            opset_imports=self._model.opset_import,
+            functions=self._model.functions,
+        )
+
+
+def _all_inputs(node: NodeProto) -> Iterator[str]:
+    """A branch or a loop reads outer tensors without listing them."""
+    yield from node.input
+    for attribute in node.attribute:
+        for inner in attribute.g.node:
+            yield from _all_inputs(inner)
+
+
+def load_graph(path: Path) -> Graph:
+    return Graph(onnx.load(path, "protobuf"))
+
+
+def normalising_model(way: Preprocessing) -> onnx.ModelProto:
+    """`way.normalise` in ONNX, from `pixels` to `image`."""
+    nodes = [
+        helper.make_node("Cast", ["pixels"], ["levels"], to=onnx.TensorProto.FLOAT),
+        helper.make_node("Transpose", ["levels"], ["planes"], perm=[0, 3, 1, 2]),
+        helper.make_node("Mul", ["planes", "scale"], ["scaled"]),
+        helper.make_node("Add", ["scaled", "shift"], ["image"]),
+    ]
+    terms = map(numpy_helper.from_array, way.scale_and_shift[..., None, None], ("scale", "shift"))
+    value, size = helper.make_tensor_value_info, [way.height, way.width]
+    pixels = value("pixels", onnx.TensorProto.UINT8, ["batch", *size, 3])
+    image = value("image", onnx.TensorProto.FLOAT, ["batch", 3, *size])
+    graph = helper.make_graph(nodes, "normalise", [pixels], [image], list(terms))
+    return helper.make_model(graph, ir_version=8, opset_imports=[helper.make_opsetid("", 17)])

@@ -1,0 +1,258 @@
+"""What a member and a version are, as stored in the registry and in an export."""
+
+import unicodedata
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Annotated, Literal, Self, get_args
+
+from pydantic import AfterValidator, AliasChoices, Field, JsonValue, model_validator
+
+from polyvote.common.arrays import Probabilities
+from polyvote.common.concurrency import map_ahead
+from polyvote.common.errors import DamagedFileError, InvalidInputError
+from polyvote.common.files import hash_bytes, hash_file
+from polyvote.common.options import MAX_MEMBERS, Mode
+from polyvote.common.records import Digest, Name, Record, distinct_names, validating
+from polyvote.ensembling.calibration import Calibration
+from polyvote.ensembling.early_exit import EarlyExit
+from polyvote.ensembling.fusion import Fused, Fusion, calibrated_as
+from polyvote.ensembling.metrics import Baseline, Metrics
+from polyvote.images.preprocessing import Preprocessing
+from polyvote.models.variants import Variant
+
+FORMAT_VERSION = 1
+_ONLY_THE_MEAN = "adaptive mode works with the fusion rule `mean` only"
+
+
+def _clean_labels(labels: tuple[str, ...]) -> tuple[str, ...]:
+    cleaned = tuple(unicodedata.normalize("NFC", label).strip() for label in labels)
+    if len(cleaned) < 2 or not all(cleaned) or len(set(cleaned)) < len(cleaned):
+        raise ValueError("there must be at least two labels, all different and none empty")
+    return cleaned
+
+
+Labels = Annotated[tuple[str, ...], AfterValidator(_clean_labels)]
+
+
+class Member(Record):
+    """One trained network."""
+
+    name: Name
+    sha256: Digest
+    """Of its ONNX file."""
+    labels: Labels
+    """In the order of its outputs."""
+    preprocessing: Preprocessing
+    output: Literal["logits", "probabilities"] = "logits"
+    learned_from: Digest | None = None
+    """Of a text file that lists, a line each, the hashes of the images that it learned from."""
+    architecture: str | None = None
+    seed: int | None = None
+    details: dict[str, JsonValue] | None = None
+    """How it was made: its epochs, the activations that it drew, its parent."""
+
+    @property
+    def id(self) -> str:
+        """The same for the same network read the same way, whatever it is called."""
+        return hash_bytes(self.model_dump_json(exclude={"name"}, exclude_none=True).encode())[:16]
+
+    @property
+    def digests(self) -> set[str]:
+        return {self.sha256} | ({self.learned_from} if self.learned_from else set())
+
+
+class TrainingRecord(Record):
+    """What it takes to train a version again."""
+
+    recipe: str
+    seed: int
+    settings: dict[str, JsonValue]
+    data_fingerprint: str
+    images: dict[str, int]
+    """How many each split had."""
+    device: str
+    precision: str
+    seconds: float
+    skipped_labels: tuple[str, ...] = ()
+    """The data set's classes that were left out, as too small to learn."""
+
+
+class Manifest(Record):
+    """One immutable version of an ensemble."""
+
+    format_version: int = FORMAT_VERSION
+    name: Name
+    version: int = 0
+    """Given by the registry."""
+    created_at: datetime = Field(default_factory=lambda: datetime.now(UTC))
+    labels: Labels
+    members: tuple[Member, ...] = Field(min_length=1, max_length=MAX_MEMBERS)
+    fusion: Fusion = Fusion()
+    mode: Mode = "full"
+    """For callers who name none."""
+    early_exit: EarlyExit | None = Field(
+        None, validation_alias=AliasChoices("early_exit", "stopping")
+    )
+    calibration: Calibration | None = None
+    other_calibrations: tuple[Calibration, ...] = ()
+    """For the rules and the mode that a caller may choose instead of the version's own."""
+    metrics: dict[Literal["check", "test"], Metrics] = Field(default_factory=dict)
+    baseline: Baseline | None = None
+    training: TrainingRecord | None = None
+    fitted_from: Digest | None = None
+    """Of a text file that lists the hashes of the tuning and check images, a line each."""
+    groups: Digest | None = None
+    """Of a file that names the groups of the images used. Private, since groups are patients."""
+
+    @classmethod
+    def of(cls, name: str, members: Sequence[Member], rule: str = "mean") -> Self:
+        """A new combination of members. Nothing has been fitted or measured for it."""
+        if not members:
+            raise InvalidInputError("an ensemble needs at least one member")
+        names = distinct_names(member.name for member in members)
+        named = (m.model_copy(update={"name": n}) for m, n in zip(members, names, strict=True))
+        with validating("cannot make this ensemble"):
+            fusion = Fusion(rule=rule)
+            return cls(name=name, labels=members[0].labels, members=tuple(named), fusion=fusion)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_newer_format(cls, data: object) -> object:
+        if isinstance(data, dict) and data.get("format_version", FORMAT_VERSION) != FORMAT_VERSION:
+            raise ValueError("it was written by a newer release; upgrade Polyvote to read it")
+        return data
+
+    @model_validator(mode="after")
+    def _check_members(self) -> Self:
+        for member in self.members:
+            if odd := sorted(set(member.labels) ^ set(self.labels)):
+                raise ValueError(
+                    f"the labels of member {member.name} differ from the ensemble's: "
+                    f"only one side has {', '.join(map(repr, odd[:10]))}"
+                )
+        if self.member_names != distinct_names(self.member_names):
+            raise ValueError("two members have the same name")
+        self.fusion.check_sizes(len(self.members), len(self.labels))
+        if self.early_exit and not self.early_exit.suits(len(self.members)):
+            raise ValueError("the stopping rule was fitted for another number of members")
+        if self.mode == "adaptive" and self.fusion.rule != "mean":
+            raise ValueError(_ONLY_THE_MEAN)
+        return self
+
+    def choose_mode(self, mode: Mode | None, rule: str | None = None) -> Mode:
+        """The mode asked for, checked, or else the version's own where the rule allows it."""
+        if mode not in (None, *get_args(Mode)):
+            raise InvalidInputError("the mode is `full` or `adaptive`")
+        if self.fusion.choose(rule) == "mean":
+            return mode or self.mode
+        if mode == "adaptive":
+            raise InvalidInputError(_ONLY_THE_MEAN)
+        return "full"
+
+    def heard(
+        self, members: Probabilities, mode: Mode | None = None, rule: str | None = None
+    ) -> Probabilities:
+        """Of every member's answers, [members, images, classes], those that would be asked for."""
+        adaptive = self.choose_mode(mode, rule) == "adaptive"
+        return self.early_exit_rule.replay(members) if adaptive else members
+
+    def fuse(
+        self,
+        heard: Probabilities,
+        rule: str | None = None,
+        mode: Mode | None = None,
+        *,
+        calibrate: bool = True,
+    ) -> Fused:
+        """The answers for the members' probabilities, of shape [members, images, classes]."""
+        rule, mode = self.fusion.choose(rule), self.choose_mode(mode, rule)
+        fused = self.fusion.fuse(heard, rule)
+        if calibrate and (fitted := self.calibration_for(rule, mode)):
+            return Fused(fitted.apply(fused.probabilities), fused.winners)
+        return fused
+
+    def calibration_for(self, rule: str, mode: Mode) -> Calibration | None:
+        wanted, fitted = (calibrated_as(rule), mode), (self.calibration, *self.other_calibrations)
+        return next((each for each in fitted if each and (each.rule, each.mode) == wanted), None)
+
+    @property
+    def unrecorded_members(self) -> int:
+        """How many do not say what they learned from."""
+        return sum(member.learned_from is None for member in self.members)
+
+    @property
+    def fitted(self) -> bool:
+        """Whether it has all that is fitted on the tuning split, for every rule and mode."""
+        return bool(self.early_exit and self.other_calibrations)
+
+    @property
+    def early_exit_rule(self) -> EarlyExit:
+        return self.early_exit or EarlyExit.certain(tuple(range(len(self.members))))
+
+    @property
+    def reference(self) -> str:
+        return f"{self.name}@{self.version}"
+
+    @property
+    def member_names(self) -> list[str]:
+        return [member.name for member in self.members]
+
+    @property
+    def digests(self) -> set[str]:
+        own = {digest for digest in (self.fitted_from, self.groups) if digest}
+        return own.union(*(member.digests for member in self.members))
+
+    @property
+    def guesses(self) -> bool:
+        """Whether it was found no better than guessing. Only a person may make such a one live."""
+        return bool(self.baseline and not self.baseline.beaten)
+
+
+@dataclass(frozen=True)
+class Bundle:
+    """A manifest together with the files that it names, wherever those lie."""
+
+    manifest: Manifest
+    files: Mapping[str, Path]
+    """By hash."""
+    probes: Path | None = None
+    """Held-out images for checking engines. Private: an export has them only on request."""
+    variants: Mapping[str, Variant] = field(default_factory=dict)
+    """By precision. Their files, and their own private probes, are among `files`."""
+
+    def runs_as(self, member: Member, precision: str) -> str:
+        """The hash of the file that stands for a member in that precision."""
+        replaced = self.variants[precision].files if precision in self.variants else {}
+        return replaced.get(member.sha256, member.sha256)
+
+    def verify(self) -> None:
+        """Raise `DamagedFileError`, naming every file that is not what the manifest says."""
+        members = reversed(self.manifest.members)
+        owners = {digest: f"member {m.name}" for m in members for digest in m.digests}
+        owners |= dict.fromkeys(self.manifest.digests - owners.keys(), "its lists of images")
+        self._verify(owners, "Import a good copy, or train again.")
+
+    def verify_variant(self, precision: str, *, probes: bool = True) -> None:
+        if variant := self.variants.get(precision):
+            digests = variant.digests if probes else variant.files.values()
+            owners = dict.fromkeys(digests, f"the {precision} variant")
+            self._verify(owners, "Build it again with `polyvote optimize`.")
+
+    @property
+    def has_all_probes(self) -> bool:
+        """In a shared registry they stay on the machine that made them, unless the user asks."""
+        paths = [self.files[each.probes] for each in self.variants.values() if each.probes]
+        return all(path.is_file() for path in (self.probes, *paths) if path)
+
+    def _verify(self, owners: dict[str, str], advice: str) -> None:
+        def problem(digest: str) -> str | None:
+            path = self.files[digest]
+            if path.is_file() and hash_file(path) == digest:
+                return None
+            state = "is damaged: its hash has changed" if path.exists() else "is missing"
+            return f"the file {path.name} of {owners[digest]} {state}"
+
+        if problems := [found for found in map_ahead(problem, owners) if found]:
+            raise DamagedFileError(f"{self.manifest.reference}: {'; '.join(problems)}. {advice}")

@@ -1,1 +1,0 @@
-"""How good an ensemble and its members are."""

@@ -1,1 +1,0 @@
-"""The machine: its files, cores, processes and clock."""
