@@ -1,30 +1,18 @@
 """What commands print: results to standard output, everything else to standard error."""
 
 import json
-import sys
-import time
 from collections.abc import Iterable, Sequence
-from datetime import timedelta
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING
 
+from polyvote.app.progress import ProgressDisplay as ProgressDisplay
+from polyvote.app.progress import printable as printable
+from polyvote.app.progress import say as say
 from polyvote.common.errors import TrainingError
 
 if TYPE_CHECKING:
     from polyvote.ensembling.metrics import Metrics
     from polyvote.models.manifest import Manifest
     from polyvote.registry import Registry
-
-# File names and labels must not be able to steer the terminal.
-_CONTROL_CHARACTERS = {code: f"\\x{code:02x}" for code in (*range(32), *range(127, 160))}
-_LOG_EVERY_S = 15
-
-
-def printable(text: object) -> str:
-    return str(text).translate(_CONTROL_CHARACTERS)
-
-
-def say(text: str) -> None:
-    print("\n".join(map(printable, text.split("\n"))), file=sys.stderr, flush=True)
 
 
 def warn_of_unrecorded(members: int) -> None:
@@ -58,15 +46,7 @@ def spreadsheet_text(text: str) -> str:
 
 
 def print_metrics(subject: str, metrics: "Metrics") -> None:
-    low, high = metrics.accuracy_interval
-    print(
-        f"{subject}: accuracy {metrics.accuracy:.1%} on {metrics.images:,} images "
-        f"(95% interval {low:.1%} to {high:.1%}), log loss {metrics.log_loss:.3f}"
-    )
-    print_table(
-        ("  member", "accuracy", "log loss"),
-        ((f"  {m.member}", f"{m.accuracy:.1%}", f"{m.log_loss:.3f}") for m in metrics.members),
-    )
+    print(f"{subject}: {metrics}")
 
 
 def report_new_version(registry: "Registry", manifest: "Manifest", as_json: bool) -> None:
@@ -91,58 +71,3 @@ def refuse_guessing(manifest: "Manifest") -> None:
             f"{manifest.baseline}. Give training more time or more images, and check the labels. "
             f"To serve it all the same, run `polyvote ensembles promote {manifest.reference}`."
         )
-
-
-class ProgressDisplay:
-    """A bar with the time left on a terminal, and a line now and then in a log."""
-
-    def __init__(self) -> None:
-        from rich import progress
-        from rich.console import Console
-
-        self._bar = progress.Progress(
-            progress.TextColumn("{task.description}"),
-            progress.BarColumn(),
-            progress.TextColumn("{task.fields[status]}"),
-            console=Console(stderr=True),
-            transient=True,
-            redirect_stdout=False,
-        )
-        self._task = self._bar.add_task("", status="", visible=False)
-        self._stage = ""
-        self._started = self._logged = 0.0
-        self._interactive = sys.stderr.isatty()
-
-    def note(self, text: str) -> None:
-        say(text)
-
-    def update(self, stage: str, done: float, total: float, detail: str = "") -> None:
-        now = time.monotonic()
-        if stage != self._stage:
-            # The first line comes early, to give an idea of the whole.
-            self._stage, self._started, self._logged = stage, now, now - _LOG_EVERY_S + 2
-        if not done:
-            return
-        left = timedelta(seconds=round((now - self._started) * (total - done) / done))
-        status = ", ".join(filter(None, (f"{done / total:.0%}", detail, f"{left} left")))
-        if self._interactive:
-            self._bar.update(
-                self._task,
-                description=stage,
-                completed=done,
-                total=total,
-                status=status,
-                visible=True,
-            )
-        elif now - self._logged >= _LOG_EVERY_S:
-            self._logged = now
-            say(f"{stage}: {status}")
-
-    def __enter__(self) -> Self:
-        if self._interactive:
-            self._bar.start()
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        if self._interactive:
-            self._bar.stop()

@@ -8,7 +8,12 @@ from numpy.typing import NDArray
 
 from polyvote.common.errors import ImageError
 from polyvote.ensembling.calibration import entropy
-from polyvote.ensembling.metrics import errors_caught, log_loss, wilson_interval
+from polyvote.ensembling.metrics import (
+    cumulative_accuracy,
+    errors_caught,
+    log_loss,
+    wilson_interval,
+)
 from polyvote.evaluation.results import ReportData
 from polyvote.images.inputs import data_url, read_file
 from polyvote.images.preprocessing import Preprocessing
@@ -77,10 +82,7 @@ class Findings:
 
     def growth(self) -> list[tuple[float, float]]:
         """The cost and the accuracy of the mean of the first member, the first two, and so on."""
-        totals, accuracies = np.zeros_like(self._probabilities), []
-        for own in self.evidence.members:
-            totals += own
-            accuracies.append(float((totals.argmax(axis=1) == self._truth).mean()))
+        accuracies = cumulative_accuracy(self.evidence.members, self._truth)
         return list(zip(self.evidence.costs.cumsum().tolist(), accuracies, strict=True))
 
     def agreement(self) -> list[tuple[str, float, list[float]]]:

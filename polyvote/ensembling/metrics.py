@@ -1,5 +1,7 @@
 """How well an ensemble and its members do on labelled images."""
 
+import html
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Self
@@ -30,6 +32,27 @@ class Metrics(Record):
     """Wilson's 95% interval."""
     log_loss: float
     members: tuple[MemberMetrics, ...]
+
+    def summary(self) -> str:
+        low, high = self.accuracy_interval
+        return (
+            f"accuracy {self.accuracy:.1%} on {self.images:,} images "
+            f"(95% interval {low:.1%} to {high:.1%}), log loss {self.log_loss:.3f}"
+        )
+
+    def _rows(self) -> list[tuple[str, str, str]]:
+        rows = ((m.member, f"{m.accuracy:.1%}", f"{m.log_loss:.3f}") for m in self.members)
+        return [("member", "accuracy", "log loss"), *rows]
+
+    def __str__(self) -> str:
+        width = max(len(row[0]) for row in self._rows())
+        lines = (f"  {name:{width}}  {accuracy:8}  {loss}" for name, accuracy, loss in self._rows())
+        return "\n".join([self.summary(), *lines])
+
+    def _repr_html_(self) -> str:
+        rows = ("".join(f"<td>{html.escape(cell)}</td>" for cell in row) for row in self._rows())
+        table = "".join(f"<tr>{row}</tr>" for row in rows)
+        return f"<p>{html.escape(self.summary())}</p><table>{table}</table>"
 
 
 class Baseline(Record):
@@ -90,6 +113,12 @@ def measure(
     )
 
 
+def cumulative_accuracy(members: Probabilities, targets: Indices) -> list[float]:
+    """Of the mean of the first member, the first two, and so on."""
+    totals = itertools.accumulate(members)
+    return [float((total.argmax(axis=1) == targets).mean()) for total in totals]
+
+
 def log_loss(probabilities: Probabilities, targets: Indices) -> float:
     right = probabilities[np.arange(len(targets)), targets]
     return float(-np.log(right.clip(_SMALLEST_PROBABILITY)).mean())
@@ -118,7 +147,7 @@ def wilson_interval(share: float, count: int) -> tuple[float, float]:
     return max(0.0, (centre - spread) / scale), min(1.0, (centre + spread) / scale)
 
 
-def errors_caught(doubts: Probabilities, right: NDArray[np.bool_]) -> float | None:
-    """The share of all errors that lie among the tenth of images with the greatest doubts."""
-    reviewed = np.argsort(-doubts, kind="stable")[: round(0.1 * len(doubts))]
+def errors_caught(uncertainty: Probabilities, right: NDArray[np.bool_]) -> float | None:
+    """The share of all errors that lie in the least certain tenth of the images."""
+    reviewed = np.argsort(-uncertainty, kind="stable")[: round(0.1 * len(right))]
     return float((~right[reviewed]).sum() / (~right).sum()) if not right.all() else None

@@ -7,6 +7,7 @@ import numpy as np
 
 from polyvote.common.errors import InvalidInputError
 from polyvote.common.records import Record
+from polyvote.ensembling.metrics import cumulative_accuracy
 from polyvote.models.fitting import LabelledOutputs
 
 
@@ -35,24 +36,26 @@ def rank_sizes(
     others = (beliefs.sum(axis=0) - beliefs) / max(1, len(names) - 1)
     contributions = -np.log(others).mean(axis=1) - whole if len(names) > 1 else [0.0]
     chosen: list[int] = []
-    sizes, totals, spent_ms = [], np.zeros(check.members.shape[1:]), 0.0
-    for count in range(1, len(names) + 1):
-        losses = -np.log((beliefs[chosen].sum(axis=0) + beliefs) / count).mean(axis=1)
+    losses: list[float] = []
+    while len(chosen) < len(names):
+        spent_ms = sum(costs_ms[index] for index in chosen)
+        found = -np.log((beliefs[chosen].sum(axis=0) + beliefs) / (len(chosen) + 1)).mean(axis=1)
         rest = (index for index in range(len(names)) if index not in chosen)
-        *_, best = min((spent_ms + costs_ms[i] > budget_ms, losses[i], i) for i in rest)
+        _, loss, best = min((spent_ms + costs_ms[i] > budget_ms, found[i], i) for i in rest)
         chosen.append(best)
-        totals += check.members[best]
-        spent_ms += costs_ms[best]
-        size = Size(
-            members=count,
-            added=names[best],
-            ms_per_image=spent_ms,
-            tuning_log_loss=losses[best],
-            check_accuracy=(totals.argmax(axis=1) == check.targets).mean(),
-            contribution=contributions[best],
+        losses.append(loss)
+    accuracies = cumulative_accuracy(check.members[chosen], check.targets)
+    return [
+        Size(
+            members=position + 1,
+            added=names[index],
+            ms_per_image=sum(costs_ms[each] for each in chosen[: position + 1]),
+            tuning_log_loss=losses[position],
+            check_accuracy=accuracies[position],
+            contribution=contributions[index],
         )
-        sizes.append(size)
-    return sizes
+        for position, index in enumerate(chosen)
+    ]
 
 
 def members_to_keep(sizes: Sequence[Size], most: float, budget_ms: float) -> set[str]:
