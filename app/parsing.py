@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, TypeVar
 
 from polyvote.common.errors import InvalidInputError
+from polyvote.common.options import parse_range as parse_range
 
 if TYPE_CHECKING:
     from polyvote.exchange.onnx_check import Stated
@@ -21,16 +22,6 @@ def parse_list(text: str | None, kind: Callable[[str], Value], name: str) -> lis
         return [kind(value) for value in next(csv.reader([text], skipinitialspace=True))]
     except (ValueError, csv.Error) as error:
         raise InvalidInputError(f"cannot read {name} from {text[:80]!r}: {error}") from error
-
-
-def parse_range(text: str | None) -> tuple[float, float] | None:
-    match parse_list(text, float, "an intensity range"):
-        case None:
-            return None
-        case [low, high]:
-            return low, high
-        case _:
-            raise InvalidInputError("an intensity range is two numbers: LOW,HIGH")
 
 
 def parse_stated(

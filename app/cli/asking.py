@@ -46,7 +46,6 @@ def load_ensemble(
 
     registry = home.registry()
     bundle = registry.resolve(Reference.parse(version)).bundle
-    question.check(bundle.manifest)
     if note := Postprocessor(bundle.manifest, question).calibration_status.note:
         say(f"There are no prediction sets: {note}.")
     say(f"Loading {bundle.manifest.reference}; the first time, this includes a trial of engines.")

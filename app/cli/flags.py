@@ -5,11 +5,12 @@ import functools
 import inspect
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, get_args, get_origin
 
 import typer
 
 from polyvote.common.errors import InvalidInputError
+from polyvote.common.options import JSON_ONLY, PredictOptions
 
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Csv = Annotated[bool, typer.Option("--csv", help="Print CSV.")]
@@ -24,6 +25,8 @@ Promote = Annotated[bool, typer.Option("--promote", help="Make the new version l
 Report = Annotated[
     Path | None, typer.Option(metavar="FILE", help="Also write a report, as one HTML page.")
 ]
+ScoringOptions = Annotated[PredictOptions, JSON_ONLY]
+"""The flags of `PredictOptions` that can change a metric."""
 Version = Annotated[str, typer.Argument(metavar="NAME", help="NAME, NAME@VERSION or NAME@ALIAS.")]
 
 
@@ -41,23 +44,28 @@ def check_report(path: Path | None) -> None:
 
 
 def with_flags(command: Callable[..., None]) -> Callable[..., None]:
-    """Replace each parameter that is a dataclass with one option for each of its fields."""
+    """Replace each parameter that is a dataclass with one option for each of its fields.
+
+    `Annotated[Group, names]` leaves the fields with those names at their defaults.
+    """
     signature = inspect.signature(command)
-    groups: dict[str, Any] = {
-        name: parameter.annotation
-        for name, parameter in signature.parameters.items()
-        if dataclasses.is_dataclass(parameter.annotation)
-    }
+    groups: dict[str, tuple[Any, list[dataclasses.Field[Any]]]] = {}
+    for name, parameter in signature.parameters.items():
+        annotated = get_origin(parameter.annotation) is Annotated
+        group, omitted, *_ = (
+            get_args(parameter.annotation) if annotated else (parameter.annotation, ())
+        )
+        if dataclasses.is_dataclass(group):
+            groups[name] = group, [f for f in dataclasses.fields(group) if f.name not in omitted]
 
     @functools.wraps(command)
     def run(**values: Any) -> None:
-        for name, group in groups.items():
-            fields = {field.name: values.pop(field.name) for field in dataclasses.fields(group)}
-            values[name] = group(**fields)
+        for name, (group, fields) in groups.items():
+            values[name] = group(**{field.name: values.pop(field.name) for field in fields})
         command(**values)
 
     plain = [parameter for name, parameter in signature.parameters.items() if name not in groups]
-    flags = [_flag(field) for group in groups.values() for field in dataclasses.fields(group)]
+    flags = [_flag(field) for _, fields in groups.values() for field in fields]
     run.__signature__ = signature.replace(parameters=plain + flags)  # type: ignore[attr-defined]
     run.__annotations__ = {parameter.name: parameter.annotation for parameter in plain + flags}
     return run
@@ -66,10 +74,15 @@ def with_flags(command: Callable[..., None]) -> Callable[..., None]:
 def _flag(field: dataclasses.Field[Any]) -> inspect.Parameter:
     # A switch that is off by default needs no --no- form.
     names = [f"--{field.name.replace('_', '-')}"] if field.default is False else []
-    option = typer.Option(*names, **{"envvar": f"POLYVOTE_{field.name.upper()}", **field.metadata})
+    settings = {"envvar": f"POLYVOTE_{field.name.upper()}", **field.metadata}
+    settings.pop("schema", None)
+    if settings.pop("json_only", False):
+        settings["help"] += " Only with --json."
+    # Typer would take a tuple as several words.
+    kind = str | None if "parser" in settings else field.type
     return inspect.Parameter(
         field.name,
         inspect.Parameter.KEYWORD_ONLY,
         default=field.default,
-        annotation=Annotated[field.type, option],
+        annotation=Annotated[kind, typer.Option(*names, **settings)],
     )

@@ -1,6 +1,7 @@
 """`polyvote predict`: answers with no server."""
 
 import csv
+import dataclasses
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -8,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from polyvote.app.cli.asking import QuestionFlags, load_ensemble
+from polyvote.app.cli.asking import load_ensemble
 from polyvote.app.cli.flags import Csv, Json, Version, one_format
 from polyvote.app.cli.output import (
     printable,
@@ -17,7 +18,7 @@ from polyvote.app.cli.output import (
 )
 from polyvote.app.settings import Home
 from polyvote.common.errors import NotFoundError
-from polyvote.common.options import EngineOptions
+from polyvote.common.options import JSON_ONLY, EngineOptions, PredictOptions
 
 if TYPE_CHECKING:
     from polyvote.inference.replies import Failure, Prediction
@@ -26,12 +27,9 @@ if TYPE_CHECKING:
 def predict(
     version: Version,
     paths: Annotated[list[Path], typer.Argument(metavar="PATH...", help="Files and folders.")],
-    flags: QuestionFlags,
-    options: EngineOptions,
+    options: PredictOptions,
+    engine_options: EngineOptions,
     home: Home,
-    top_k: Annotated[
-        int | None, typer.Option(help="With --json: only the likeliest classes.")
-    ] = None,
     as_json: Json = False,
     as_csv: Csv = False,
 ) -> None:
@@ -41,12 +39,14 @@ def predict(
     from polyvote.training.datasets import find_images
 
     one_format(as_json, as_csv)
-    images, question = find_images(paths), flags.question(top_k if as_json else None)
-    ensemble, _ = load_ensemble(version, question, options, home)
+    if not as_json:
+        options = dataclasses.replace(options, **{n: getattr(PredictOptions, n) for n in JSON_ONLY})
+    images = find_images(paths)
+    ensemble, _ = load_ensemble(version, options, engine_options, home)
     stopwatch, timing, tally = Stopwatch(), Timing(), {True: 0, False: 0}
 
     def answers() -> Iterator["Prediction | Failure"]:
-        for answer in ensemble.stream(images, question, timing):
+        for answer in ensemble.stream(images, options, timing):
             tally[isinstance(answer, Failure)] += 1
             yield answer
 
@@ -56,7 +56,7 @@ def predict(
         for index, answer in enumerate(answers()):
             sys.stdout.write("," * bool(index) + answer.model_dump_json())
         timing.total = stopwatch.ms
-        rest = ensemble.reply([], question, timing).model_dump_json(exclude={"predictions"})
+        rest = ensemble.reply([], options, timing).model_dump_json(exclude={"predictions"})
         print("]," + rest.removeprefix("{"))
     elif as_csv:
         _print_csv(answers(), ensemble.manifest.labels)

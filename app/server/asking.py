@@ -12,7 +12,7 @@ from polyvote.app.server.service import Service
 from polyvote.app.server.uploads import Upload
 from polyvote.common.errors import ConflictError, InferenceError
 from polyvote.common.machine import Stopwatch
-from polyvote.inference.options import PredictOptions
+from polyvote.common.options import PredictOptions
 from polyvote.inference.replies import Failure, PredictReply
 from polyvote.models.manifest import Manifest
 
@@ -33,7 +33,7 @@ async def ask(
         ):
             version.free_places()  # a refusal is cheapest before the body has been read
             uploads, question = await read_body()
-            question.check(version.ensemble.manifest)
+            version.ensemble.manifest.choose_mode(question.mode, question.fusion)
             with _unless_caller_leaves(request, deadline):
                 reply = await version.predict(uploads, question)
     except TimeoutError as error:

@@ -16,10 +16,9 @@ from polyvote.app.server.uploads import Upload
 from polyvote.app.settings import Limits
 from polyvote.common.errors import ImageError
 from polyvote.common.machine import usable_cores
-from polyvote.common.options import Mode
+from polyvote.common.options import Mode, PredictOptions
 from polyvote.engines.pool import Prepared
 from polyvote.inference.ensemble import Ensemble
-from polyvote.inference.options import PredictOptions
 from polyvote.inference.postprocessing import Outcome
 from polyvote.inference.replies import PredictReply
 

@@ -4,15 +4,16 @@ import base64
 import binascii
 import json
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 from pydantic import BaseModel, Field, model_validator
 from starlette.responses import Response
 
 from polyvote.app.server.errors import too_large
+from polyvote.app.server.parameters import parameters_model
 from polyvote.common.errors import InvalidInputError
-from polyvote.common.options import Mode
+from polyvote.common.options import JSON_ONLY, PredictOptions
 from polyvote.common.records import validating
 from polyvote.inference.replies import Prediction
 from polyvote.models.manifest import Manifest
@@ -57,16 +58,19 @@ class _Parameters(BaseModel):
     """Others, such as a priority, are hints that a server may pass over."""
 
     binary_data_output: bool = False
-    fusion: str | None = None
-    mode: Mode | None = None
-    intensity_range: str | None = None
+
+
+_AllParameters = parameters_model(PredictOptions, _Parameters, omit=JSON_ONLY)
 
 
 class InferRequest(BaseModel):
     id: str | None = None
     inputs: tuple[_Input]
     outputs: list[_Output] = Field(default_factory=list, max_length=3)
-    parameters: _Parameters = _Parameters()
+    if TYPE_CHECKING:
+        parameters: _Parameters
+    else:
+        parameters: _AllParameters = _AllParameters()
 
 
 def read_request(

@@ -12,11 +12,11 @@ from polyvote.common.arrays import Indices, Probabilities
 from polyvote.common.concurrency import batched, map_ahead
 from polyvote.common.errors import DataError, ImageError, PolyvoteError
 from polyvote.common.files import hash_bytes, hash_pixels
+from polyvote.common.options import PredictOptions
 from polyvote.engines.gpu.devices import INPUT_BUFFERS
 from polyvote.engines.pool import Prepared
 from polyvote.images.inputs import read_file
 from polyvote.inference.ensemble import Ensemble
-from polyvote.inference.options import PredictOptions
 from polyvote.inference.replies import Failure, Problem, Timing
 
 
@@ -51,7 +51,7 @@ def score(
     most: float = math.inf,
 ) -> Scores:
     """`used` has the reason to leave an image out, by its hash. It stops near `most` images."""
-    question.check(ensemble.manifest)
+    ensemble.manifest.choose_mode(question.mode, question.fusion)
     column = _match_labels({label for _, label in labelled}, ensemble.manifest.labels)
     hashes: dict[int, tuple[str, str]] = {}
 

@@ -1,5 +1,6 @@
 """Asks a running server."""
 
+import dataclasses
 import os
 import random
 import time
@@ -11,7 +12,7 @@ import httpx
 import numpy as np
 
 from polyvote.common.errors import ImageError, InferenceError, ServerError
-from polyvote.common.options import Mode
+from polyvote.common.options import RequestOptions, keywords_from
 from polyvote.images.inputs import (
     EncodedArray,
     ImageSource,
@@ -47,29 +48,12 @@ class Client:
         self._http = httpx.Client(base_url=url, headers=headers, timeout=timeout_s)
         self._patience_s = patience_s
 
+    @keywords_from(RequestOptions)
     def predict(
-        self,
-        images: Iterable[ImageSource] | ImageSource,
-        *,
-        ensemble: str | None = None,
-        fusion: str | None = None,
-        top_k: int | None = None,
-        intensity_range: tuple[float, float] | None = None,
-        mode: Mode | None = None,
-        coverage: float | None = None,
-        calibrate: bool | None = None,
-        explain: bool | None = None,
+        self, images: Iterable[ImageSource] | ImageSource, options: RequestOptions
     ) -> list[Prediction | Failure]:
-        """One answer for each image, in order, and all from one version, however many there are."""
-        stated = intensity_range and ",".join(map(str, intensity_range))
-        given: dict[str, Any] = {
-            "ensemble": ensemble,
-            "fusion": fusion,
-            "top_k": top_k,
-            "intensity_range": stated,
-        }
-        given |= {"mode": mode, "coverage": coverage, "calibrate": calibrate, "explain": explain}
-        query = {name: value for name, value in given.items() if value is not None}
+        """One result for each image, in order, and all from one version, however many there are."""
+        query = _query(options)
         return [answer for files in _batches(listed(images)) for answer in self._ask(files, query)]
 
     def _ask(self, files: list[_File], query: dict[str, Any]) -> list[Prediction | Failure]:
@@ -122,6 +106,15 @@ class Client:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+
+def _query(options: RequestOptions) -> dict[str, Any]:
+    """Defaults are left to the server."""
+    return {
+        field.name: ",".join(map(str, value)) if "parser" in field.metadata else value
+        for field in dataclasses.fields(options)
+        if (value := getattr(options, field.name)) != field.default
+    }
 
 
 def _batches(images: Iterable[ImageSource]) -> Iterator[list[_File]]:

@@ -15,17 +15,18 @@ from polyvote.common.errors import DamagedFileError, ImageError, InferenceError,
 from polyvote.common.files import compiled_folder, find_home
 from polyvote.common.machine import Stopwatch
 from polyvote.common.options import (
-    DEFAULT_COVERAGE,
     Device,
     EngineName,
     EngineOptions,
     Mode,
     Precision,
+    PredictOptions,
+    keywords_from,
 )
 from polyvote.engines.choice import choose_plan
 from polyvote.engines.pool import MemberPool, Outputs, Prepared
 from polyvote.exchange.exports import read_export
-from polyvote.images import IntensityRange, read_image
+from polyvote.images import read_image
 from polyvote.images.inputs import (
     EncodedArray,
     ImageSource,
@@ -35,7 +36,6 @@ from polyvote.images.inputs import (
     name_of,
     read_file,
 )
-from polyvote.inference.options import PredictOptions
 from polyvote.inference.postprocessing import Outcome, Postprocessor
 from polyvote.inference.replies import Failure, Prediction, PredictReply, Runtime, Timing
 from polyvote.models.gate import synthetic_probes
@@ -86,35 +86,17 @@ class Ensemble:
         options = EngineOptions(device, precision, engine, cores)
         return cls(read_export(Path(folder)), options)
 
+    @keywords_from(PredictOptions)
     def predict(
-        self,
-        images: Iterable[ImageSource] | ImageSource,
-        *,
-        fusion: str | None = None,
-        top_k: int | None = None,
-        intensity_range: IntensityRange | None = None,
-        mode: Mode | None = None,
-        coverage: float = DEFAULT_COVERAGE,
-        calibrate: bool = True,
-        explain: bool = False,
+        self, images: Iterable[ImageSource] | ImageSource, options: PredictOptions
     ) -> list[Prediction | Failure]:
-        """One answer for each image, in order. A bad image gets a `Failure` and harms no other."""
-        question = PredictOptions(
-            fusion=fusion,
-            top_k=top_k,
-            intensity_range=intensity_range,
-            mode=mode,
-            coverage=coverage,
-            calibrate=calibrate,
-            explain=explain,
-        )
-        return list(self.stream(listed(images), question, Timing()))
+        """One result for each image, in order. A bad image gets a `Failure` and harms no other."""
+        return list(self.stream(listed(images), options, Timing()))
 
     def stream(
         self, images: Iterable[ImageSource], question: PredictOptions, timing: Timing
     ) -> Iterator[Prediction | Failure]:
         """Like `predict`, lazily and in bounded memory. The time spent is added to `timing`."""
-        question.check(self.manifest)
         mode = self.manifest.choose_mode(question.mode, question.fusion)
 
         def decode(numbered: tuple[int, ImageSource]) -> _Decoded:

@@ -7,9 +7,9 @@ import numpy as np
 
 from polyvote.common.arrays import Probabilities
 from polyvote.common.errors import PolyvoteError
+from polyvote.common.options import PredictOptions
 from polyvote.ensembling.calibration import disagreement_share, entropy, prediction_sets
 from polyvote.ensembling.fusion import Fused
-from polyvote.inference.options import PredictOptions
 from polyvote.inference.replies import CalibrationStatus, Failure, Prediction, Problem
 from polyvote.models.manifest import Manifest
 

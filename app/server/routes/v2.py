@@ -6,9 +6,9 @@ from typing import Any
 
 from fastapi import APIRouter, Request, Response
 
-from polyvote.app.parsing import parse_range
 from polyvote.app.server.asking import ask, refusal_for
 from polyvote.app.server.errors import RefusalError
+from polyvote.app.server.parameters import read_options
 from polyvote.app.server.routes import status
 from polyvote.app.server.service import Service, TheService
 from polyvote.app.server.tensors import (
@@ -19,8 +19,8 @@ from polyvote.app.server.tensors import (
     write_reply,
 )
 from polyvote.app.server.uploads import Upload
+from polyvote.common.options import PredictOptions
 from polyvote.common.records import Reference
-from polyvote.inference.options import PredictOptions
 from polyvote.inference.replies import Failure, Prediction
 
 # The protocol has its own specification, and its own form of error.
@@ -87,14 +87,7 @@ async def infer(request: Request) -> Response:
         length, limits = request.headers.get(HEADER_LENGTH), service.limits
         asked, files = read_request(await request.body(), length, limits.max_files)
         read.append(asked)
-        chosen = asked.parameters
-        stated_range = parse_range(chosen.intensity_range)
-        question = PredictOptions(
-            fusion=chosen.fusion,
-            intensity_range=stated_range,
-            max_pixels=limits.max_pixels,
-            mode=chosen.mode,
-        )
+        question = read_options(PredictOptions, asked.parameters, limits.max_pixels)
         return [Upload(f"image {index}", file) for index, file in enumerate(files)], question
 
     reply, manifest = await ask(request, _named(request), read_body)
