@@ -8,15 +8,11 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from polyvote.app.api.training import require_training
+from polyvote.app.api.training_options import RECIPES, DataOptions, RecipeOverrides, RunOptions
 from polyvote.app.cli.flags import Csv, Json, Report, check_report, one_format
-from polyvote.app.cli.output import ProgressDisplay, print_json, print_table, say, spreadsheet_text
-from polyvote.app.cli.training_flags import (
-    RECIPES,
-    DataFlags,
-    RecipeChanges,
-    RunFlags,
-    require_training,
-)
+from polyvote.app.cli.output import print_json, print_table, spreadsheet_text
+from polyvote.app.progress import ProgressDisplay, say
 from polyvote.app.settings import Home
 
 if TYPE_CHECKING:
@@ -29,9 +25,9 @@ _COLUMNS += ["accuracy", "euc", "against", "difference", "low", "high", "p_value
 def compare(
     data: Annotated[list[Path], typer.Argument(metavar="DATA...", help="One data set or several.")],
     recipe: Annotated[list[str], typer.Option(help=f"Once for each: {RECIPES}")],
-    changes: RecipeChanges,
-    run: RunFlags,
-    intake: DataFlags,
+    changes: RecipeOverrides,
+    run: RunOptions,
+    loading: DataOptions,
     home: Home,
     folds: Annotated[int, typer.Option(help="For data with no folds or test split.", min=2)] = 5,
     fold: Annotated[list[str] | None, typer.Option(help="Test on this fold only.")] = None,
@@ -47,9 +43,9 @@ def compare(
     from polyvote.training.material import Intake
     from polyvote.training.recipes import find_recipe
 
-    recipes = [find_recipe(name, **changes.given()) for name in recipe]
-    contest = comparison.Contest(data, recipes, folds, fold or [], run.seed, run.where())
-    how = Intake(intake.reading(), intake.skip_bad, home.folder())
+    recipes = [find_recipe(name, **changes.overrides()) for name in recipe]
+    contest = comparison.Contest(data, recipes, folds, fold or [], run.seed, run.resources())
+    how = Intake(loading.reading(), loading.skip_bad, home.folder())
     with ProgressDisplay() as progress:
         trials = comparison.compare(contest, how, progress)
     found = comparison.summarise(trials)

@@ -4,9 +4,10 @@ import dataclasses
 import shlex
 import sys
 
-from polyvote.app.cli.output import ProgressDisplay, report_new_version
+from polyvote.app.api.training import require_training
+from polyvote.app.cli.output import report_new_version
 from polyvote.app.cli.serve import serve
-from polyvote.app.cli.training_flags import require_training
+from polyvote.app.progress import ProgressDisplay
 from polyvote.app.settings import ClusterSettings, Home, Limits, ServerSettings
 from polyvote.common.options import EngineOptions
 

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from polyvote.app.cli import train as train_command
+from polyvote.app.api import training as api
 from polyvote.training import pipeline, trainer
 from polyvote.training.loop import epochs
 from polyvote.training.loop.stepping import Stepper
@@ -113,7 +113,7 @@ def clock(monkeypatch):
         return step(*arguments)
 
     monkeypatch.setattr(Stepper, "step", timed_step)
-    for module in (train_command, pipeline, trainer, budgets, making, pacing, epochs):
+    for module in (api, pipeline, trainer, budgets, making, pacing, epochs):
         monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=lambda: now[0]))
 
 

@@ -1,0 +1,166 @@
+"""`polyvote.train`: from labelled images to a registered version."""
+
+import html
+import importlib.util
+import inspect
+import os
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, ParamSpec, Protocol, cast
+
+from polyvote.app.api.training_options import TrainOptions
+from polyvote.app.progress import ProgressDisplay
+from polyvote.app.settings import Home
+from polyvote.common.errors import InvalidInputError, TrainingError
+
+if TYPE_CHECKING:
+    from polyvote.ensembling.metrics import Metrics
+    from polyvote.models.manifest import Manifest
+
+Keywords = ParamSpec("Keywords")
+
+
+@dataclass(frozen=True, repr=False)
+class TrainResult:
+    """A newly registered version."""
+
+    manifest: "Manifest"
+    live: bool
+    """Whether the bare name means this version."""
+
+    @property
+    def name(self) -> str:
+        return self.manifest.name
+
+    @property
+    def version(self) -> int:
+        return self.manifest.version
+
+    @property
+    def reference(self) -> str:
+        """`NAME@VERSION`, as `load` and `evaluate` take it."""
+        return self.manifest.reference
+
+    @property
+    def metrics(self) -> dict[Literal["check", "test"], "Metrics"]:
+        """By split: `check`, and `test` if the data has one."""
+        return self.manifest.metrics
+
+    def _headline(self) -> str:
+        members, classes = len(self.manifest.members), len(self.manifest.labels)
+        size = f"{members} member{'s' * (members > 1)}, {classes} classes"
+        return f"{self.reference} ({'live' if self.live else 'not live'}): {size}"
+
+    def __repr__(self) -> str:
+        splits = (f"The {split} split: {metrics}" for split, metrics in self.metrics.items())
+        return "\n".join([self._headline(), *splits])
+
+    def _repr_html_(self) -> str:
+        splits = (
+            f"<h4>The {html.escape(split)} split</h4>{metrics._repr_html_()}"
+            for split, metrics in self.metrics.items()
+        )
+        return f"<h3>{html.escape(self._headline())}</h3>{''.join(splits)}"
+
+
+class _Train(Protocol[Keywords]):
+    def __call__(
+        self, data: str | Path, name: str, *args: Keywords.args, **options: Keywords.kwargs
+    ) -> TrainResult: ...
+
+
+def _keywords_of(
+    options: Callable[Keywords, object],
+) -> Callable[[Callable[..., TrainResult]], _Train[Keywords]]:
+    """Show a dataclass's fields in place of `**options`, to type checkers and to `help`."""
+
+    def decorate(function: Any) -> _Train[Keywords]:
+        signature = inspect.signature(function)
+        *named, _ = signature.parameters.values()
+        keywords = inspect.signature(options).parameters.values()
+        named += [each.replace(kind=each.KEYWORD_ONLY) for each in keywords]
+        function.__signature__ = signature.replace(parameters=named)
+        return cast(_Train[Keywords], function)
+
+    return decorate
+
+
+@_keywords_of(TrainOptions)
+def train(data: str | Path, name: str, **options: Any) -> TrainResult:
+    """Train, export, check and register a new version of `name`. Call it again to resume.
+
+    `data` is a folder of class folders, one with train/, val/ and test/ of those, or a CSV.
+    The keywords are the flags of `polyvote train`: `--time-limit 600` is `time_limit=600`.
+    `home`, `database_url`, `store_url` and `share_probes` default to their `POLYVOTE_*` variables.
+
+    Raises `TrainingError` if the version is no better than guessing. It is then registered, but
+    not made live.
+    """
+    from polyvote.app.cli.output import refuse_guessing
+
+    result = run_training(Path(data), name, _checked(options))
+    refuse_guessing(result.manifest)
+    return result
+
+
+def run_training(data: Path, name: str, options: TrainOptions) -> TrainResult:
+    """As `train`, but a version that only guesses is returned too, for the command to print."""
+    # Importing PyTorch counts against the time limit.
+    started, reading, registry = time.monotonic(), options.reading(), options.registry()
+    require_training()
+    from polyvote.training import pipeline
+    from polyvote.training.recipes import find_recipe
+
+    job = pipeline.Job(
+        data=data,
+        name=name,
+        recipe=find_recipe(options.recipe, **options.overrides()),
+        seed=options.seed,
+        reading=reading,
+        where=options.resources(),
+        skip_bad=options.skip_bad,
+        promote=options.promote,
+        int8=options.int8,
+        time_limit_s=options.time_limit,
+        fixed=frozenset(options.overrides()),
+        started=started,
+    )
+    with ProgressDisplay() as progress:
+        manifest = pipeline.train(job, registry, progress)
+    return TrainResult(manifest, registry.describe(name).aliases.get("live") == manifest.version)
+
+
+def require_training() -> None:
+    if not all(map(importlib.util.find_spec, ("torch", "timm", "sklearn"))):
+        raise TrainingError("training needs PyTorch; install Polyvote with the `train` extra")
+
+
+def _checked(keywords: dict[str, Any]) -> TrainOptions:
+    """Do for keywords what the command line does for flags."""
+    from pydantic import TypeAdapter
+
+    from polyvote.common.records import validating
+
+    given = {
+        name: os.fspath(value) if isinstance(value, os.PathLike) else value
+        for name, value in keywords.items()
+        if value is not None
+    }
+    variables = {
+        each.name: os.environ.get(f"POLYVOTE_{each.name.upper()}") for each in fields(Home)
+    }
+    values = {name: value for name, value in variables.items() if value} | given
+    flags = {each.name: each.metadata for each in fields(TrainOptions)}
+    if unknown := keywords.keys() - flags.keys():
+        raise TypeError(f"train() got an unexpected keyword argument {min(unknown)!r}")
+    for name, value in given.items():
+        if "parser" in flags[name] and isinstance(value, str | int):  # as in activations="all"
+            values[name] = flags[name]["parser"](str(value))
+    with validating("cannot train with these options"):
+        options = TypeAdapter(TrainOptions).validate_python(values)
+    for name in given:
+        if "min" in flags[name] and not getattr(options, name) >= flags[name]["min"]:
+            raise InvalidInputError(f"{name} must be at least {flags[name]['min']}")
+    return options
