@@ -27,7 +27,10 @@ def candidates(graph: Graph) -> list[NodeProto]:
 
 def round_to_int8(graph: Graph, seen: dict[str, Seen], method: Method) -> onnx.ModelProto:
     possible = [node for node in candidates(graph) if node.input[0] in seen]
-    chosen = {node.output[0] for node in possible[int(method.float_share * len(possible)) :]}
+    # Convolutions of one tensor go together. With one left in float, OpenVINO 2026.5 does not
+    # make the other int8, and computes it wrongly when it has several streams.
+    exact = {node.input[0] for node in possible[: int(method.float_share * len(possible))]}
+    chosen = {node.output[0] for node in possible if node.input[0] not in exact}
     nodes: list[NodeProto] = []
     rounded: dict[str, str] = {}
     for original in graph.nodes:
