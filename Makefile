@@ -1,35 +1,46 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 
-.PHONY: install test lint pytest demo benchmark format
+.PHONY: install install-dev test lint pytest demo docs benchmark format
 
 install: .venv/installed
+install-dev: .venv/installed-dev
 
-.venv/installed: pyproject.toml constraints.txt
+$(BIN)/pip:
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[cpu,train,ray,postgres,s3,dev]"
+
+.venv/installed: pyproject.toml constraints.txt | $(BIN)/pip
+	$(PIP) --editable ".[cpu,train]"
 	touch $@
 
-test: install
+.venv/installed-dev: pyproject.toml constraints.txt | $(BIN)/pip
+	$(PIP) --editable ".[cpu,train,ray,postgres,s3,dev]"
+	touch $@ .venv/installed
+
+test: install-dev
 	$(MAKE) --no-print-directory --jobs 2 lint pytest
 
-lint: install
+lint: install-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-pytest: install
-	$(BIN)/pytest
+pytest: install-dev
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile --cov
 
 demo: install
 	$(BIN)/polyvote demo
 
+docs: install
+	$(BIN)/python docs/generate.py
+
 # DATA has train/ and test/, with class folders of 500 x 500 JPEGs.
-benchmark: install
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[bench]"
+benchmark: install-dev
+	$(PIP) --editable ".[bench]"
 	$(BIN)/python -m benchmarks "$(DATA)"
 
-format: install
+format: install-dev
 	$(BIN)/ruff format .
 	$(BIN)/ruff check --fix .

@@ -11,11 +11,10 @@ import numpy as np
 from benchmarks.report import print_table
 from polyvote.app.cli.output import ProgressDisplay
 from polyvote.common.files import find_home
-from polyvote.common.options import EngineOptions
+from polyvote.common.options import EngineOptions, PredictOptions
 from polyvote.common.records import Reference
 from polyvote.evaluation.results import evaluate
 from polyvote.inference.ensemble import Ensemble
-from polyvote.inference.options import PredictOptions
 from polyvote.registry import Registry
 from polyvote.training.datasets import list_samples
 from polyvote.training.holdout import find_provenance, score_holdout

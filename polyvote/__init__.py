@@ -1,4 +1,4 @@
-"""Polyvote's Python API: read images and classify them with an ensemble."""
+"""Polyvote's Python API: train an ensemble, evaluate it, and classify images with it."""
 
 import importlib
 import os
@@ -17,7 +17,10 @@ if "OMP_WAIT_POLICY" not in os.environ:
     os.environ.setdefault("KMP_BLOCKTIME", "0")
 
 if TYPE_CHECKING:
+    from polyvote.app.api.evaluation import evaluate, load
+    from polyvote.app.api.training import TrainResult, train
     from polyvote.common.errors import ImageError, PolyvoteError, ServerError
+    from polyvote.evaluation.results import Evaluation
     from polyvote.images import Reading, read_image
     from polyvote.inference.client import Client
     from polyvote.inference.ensemble import Ensemble
@@ -26,26 +29,36 @@ if TYPE_CHECKING:
 __all__ = [
     "Client",
     "Ensemble",
+    "Evaluation",
     "Failure",
     "ImageError",
     "PolyvoteError",
     "Prediction",
     "Reading",
     "ServerError",
+    "TrainResult",
+    "evaluate",
+    "load",
     "read_image",
+    "train",
 ]
 
 # Imported on first use, so that `polyvote --help` does not wait for NumPy and Pillow.
 _MODULE_OF = {
     "Client": "inference.client",
     "Ensemble": "inference.ensemble",
+    "Evaluation": "evaluation.results",
     "Failure": "inference.replies",
     "ImageError": "common.errors",
     "PolyvoteError": "common.errors",
     "Prediction": "inference.replies",
     "Reading": "images",
     "ServerError": "common.errors",
+    "TrainResult": "app.api.training",
+    "evaluate": "app.api.evaluation",
+    "load": "app.api.evaluation",
     "read_image": "images",
+    "train": "app.api.training",
 }
 
 
@@ -53,3 +66,7 @@ def __getattr__(name: str) -> object:
     if name not in _MODULE_OF:
         raise AttributeError(f"module 'polyvote' has no attribute {name!r}")
     return getattr(importlib.import_module(f"polyvote.{_MODULE_OF[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -13,14 +13,14 @@ from polyvote.common.arrays import Pixels
 from polyvote.common.concurrency import map_ahead
 from polyvote.common.errors import DataError, ImageError
 from polyvote.common.files import hash_bytes, hash_pixels
+from polyvote.common.options import PredictOptions
 from polyvote.evaluation.scoring import Scores, score
 from polyvote.images.inputs import read_file
 from polyvote.images.preprocessing import Preprocessing
 from polyvote.inference.ensemble import Ensemble
-from polyvote.inference.options import PredictOptions
 from polyvote.inference.replies import Failure
 from polyvote.models.fitting import LabelledOutputs
-from polyvote.models.manifest import Bundle
+from polyvote.models.manifest import Bundle, Manifest
 from polyvote.models.provenance import Provenance, Used
 from polyvote.registry import Registry
 from polyvote.training.datasets import Sample, list_samples
@@ -41,9 +41,11 @@ _REASONS = {
 class NothingLeftError(DataError):
     """The version has used every image that could be read."""
 
-    def __init__(self, left_out: Mapping[str, int], failures: Sequence[Failure]) -> None:
+    def __init__(
+        self, manifest: Manifest, left_out: Mapping[str, int], failures: Sequence[Failure]
+    ) -> None:
         super().__init__(f"no image is new to this version. {describe_left_out(left_out)}")
-        self.left_out, self.failures = dict(left_out), tuple(failures)
+        self.manifest, self.left_out, self.failures = manifest, dict(left_out), tuple(failures)
 
 
 def describe_left_out(counts: Mapping[str, int]) -> str:
@@ -73,7 +75,7 @@ def score_holdout(
     ensemble: Ensemble,
     samples: Sequence[Sample],
     used: Provenance,
-    question: PredictOptions,
+    options: PredictOptions,
     progress: Progress,
     most: float = np.inf,
 ) -> Holdout:
@@ -99,7 +101,7 @@ def score_holdout(
 
     labelled = [(sample.path, sample.label) for sample in wanted]
     on_progress = partial(progress.update, "Classifying")
-    scores = score(ensemble, labelled, reasons, question, on_progress, most)
+    scores = score(ensemble, labelled, reasons, options, on_progress, most)
     left_out.update(scores.left_out.values())
     groups |= {key for position in scores.left_out if (key := wanted[position].group_key)}
     labels = defaultdict(set)
@@ -114,7 +116,7 @@ def score_holdout(
         else:
             rows.append(row)
     if not rows and left_out:
-        raise NothingLeftError(left_out, scores.failures)
+        raise NothingLeftError(ensemble.manifest, left_out, scores.failures)
     if not rows:
         first = scores.failures[0]
         raise DataError(f"no image could be read; {first.filename}: {first.error.message}")

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from polyvote.app.api.evaluation import warn_of_unrecorded
 from polyvote.app.cli.flags import Json, Promote, Version
 from polyvote.app.cli.output import (
     ProgressDisplay,
@@ -14,7 +15,6 @@ from polyvote.app.cli.output import (
     refuse_guessing,
     report_new_version,
     say,
-    warn_of_unrecorded,
 )
 from polyvote.app.settings import Home
 from polyvote.common.options import Device, EngineOptions, Mode, setting
@@ -46,12 +46,16 @@ def optimize(
 ) -> None:
     """Build a gated int8 variant, calibrate, fit adaptive mode, and weigh or prune members."""
     from polyvote.common.records import Reference
-    from polyvote.training.optimising import Wishes, optimise
+    from polyvote.training.optimize import OptimizeOptions, optimize_version
 
     registry, options = home.registry(), EngineOptions(flags.device)
-    wishes = Wishes(flags.max_members, flags.budget_ms, flags.default_mode, flags.int8, promote)
+    wanted = OptimizeOptions(
+        flags.max_members, flags.budget_ms, flags.default_mode, flags.int8, promote
+    )
     with ProgressDisplay() as progress:
-        result = optimise(registry, Reference.parse(version), data, wishes, options, progress)
+        result = optimize_version(
+            registry, Reference.parse(version), data, wanted, options, progress
+        )
     say(
         f"Used {result.images['tuning']:,} images for tuning and {result.images['check']:,} for "
         f"the check, and left out {result.left_out:,} that a member may know."

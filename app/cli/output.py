@@ -15,14 +15,6 @@ if TYPE_CHECKING:
     from polyvote.registry import Registry
 
 
-def warn_of_unrecorded(members: int) -> None:
-    if members:
-        say(
-            f"{members} imported member(s) do not record what they learned from, so their training "
-            "images cannot be left out. Any that are among these make the figures too good."
-        )
-
-
 def print_json(value: object) -> None:
     from pydantic_core import to_jsonable_python
 

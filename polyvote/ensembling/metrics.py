@@ -3,7 +3,7 @@
 import html
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Self
 
 import numpy as np
@@ -40,6 +40,10 @@ class Metrics(Record):
             f"(95% interval {low:.1%} to {high:.1%}), log loss {self.log_loss:.3f}"
         )
 
+    def notes(self) -> Iterator[str]:
+        """Sentences to print below the table of members."""
+        return iter(())
+
     def _rows(self) -> list[tuple[str, str, str]]:
         rows = ((m.member, f"{m.accuracy:.1%}", f"{m.log_loss:.3f}") for m in self.members)
         return [("member", "accuracy", "log loss"), *rows]
@@ -47,12 +51,13 @@ class Metrics(Record):
     def __str__(self) -> str:
         width = max(len(row[0]) for row in self._rows())
         lines = (f"  {name:{width}}  {accuracy:8}  {loss}" for name, accuracy, loss in self._rows())
-        return "\n".join([self.summary(), *lines])
+        return "\n".join([self.summary(), *lines, *self.notes()])
 
     def _repr_html_(self) -> str:
         rows = ("".join(f"<td>{html.escape(cell)}</td>" for cell in row) for row in self._rows())
         table = "".join(f"<tr>{row}</tr>" for row in rows)
-        return f"<p>{html.escape(self.summary())}</p><table>{table}</table>"
+        first, *rest = (f"<p>{html.escape(text)}</p>" for text in (self.summary(), *self.notes()))
+        return "".join([first, f"<table>{table}</table>", *rest])
 
 
 class Baseline(Record):

@@ -1,6 +1,6 @@
 """What an ensemble's scores on labelled images come to, as figures and for a written report."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from polyvote.common.arrays import Indices, Probabilities
-from polyvote.common.options import Mode
+from polyvote.common.options import Mode, PredictOptions
 from polyvote.common.records import Record
 from polyvote.ensembling.calibration import entropy, prediction_sets
 from polyvote.ensembling.fusion import Fused
@@ -16,7 +16,6 @@ from polyvote.ensembling.metrics import Metrics, errors_caught, measure
 from polyvote.evaluation.scoring import Scores
 from polyvote.images import Reading
 from polyvote.inference.ensemble import Ensemble
-from polyvote.inference.options import PredictOptions
 from polyvote.inference.postprocessing import Postprocessor
 from polyvote.inference.replies import Failure, Runtime
 
@@ -62,23 +61,40 @@ class Evaluation(Metrics):
     """Members that do not say what they learned from, so that it could not be left out."""
     failures: tuple[Failure, ...]
 
+    def summary(self) -> str:
+        return f"{self.ensemble}@{self.version}, fused by {self.fusion}: {super().summary()}"
+
+    def notes(self) -> Iterator[str]:
+        if sets := self.prediction_sets:
+            yield (
+                f"Prediction sets for {sets.asked:.1%} coverage held {sets.coverage:.1%} of the "
+                f"true labels, with {sets.mean_size:.2f} labels on average."
+            )
+        if self.errors_caught is not None:
+            yield f"The least certain tenth held {self.errors_caught:.0%} of the errors."
+        if self.mode == "adaptive":
+            yield f"In adaptive mode, {self.mean_voters:.2f} members voted on an average image."
+
+    def __repr__(self) -> str:
+        return str(self)
+
 
 def evaluate(
-    ensemble: Ensemble, scores: Scores, left_out: Mapping[str, int], question: PredictOptions
+    ensemble: Ensemble, scores: Scores, left_out: Mapping[str, int], options: PredictOptions
 ) -> Evaluation:
     manifest, postprocessor, targets = (
         ensemble.manifest,
-        Postprocessor(ensemble.manifest, question),
+        Postprocessor(ensemble.manifest, options),
         scores.targets,
     )
     fused = postprocessor.fuse(
-        heard := manifest.heard(scores.members, question.mode, question.fusion)
+        heard := manifest.heard(scores.members, options.mode, options.fusion)
     )
     sets = None
     if postprocessor.threshold is not None:
         admitted = prediction_sets(fused, postprocessor.threshold)
         held, size = admitted[range(len(targets)), targets].mean(), admitted.sum(axis=1).mean()
-        sets = Sets(asked=question.coverage, coverage=held, mean_size=size)
+        sets = Sets(asked=options.coverage, coverage=held, mean_size=size)
     alone = [errors_caught(entropy(own), own.argmax(axis=1) == targets) for own in scores.members]
     return Evaluation(
         **dict(measure(fused, scores.members, targets, manifest.member_names)),
@@ -99,12 +115,12 @@ def evaluate(
 
 
 def gather_report_data(
-    ensemble: Ensemble, scores: Scores, paths: Sequence[Path], question: PredictOptions
+    ensemble: Ensemble, scores: Scores, paths: Sequence[Path], options: PredictOptions
 ) -> ReportData:
     manifest, members, postprocessor = (
         ensemble.manifest,
         scores.members,
-        Postprocessor(ensemble.manifest, question),
+        Postprocessor(ensemble.manifest, options),
     )
     rules = {rule: manifest.fusion.fuse(members, rule) for rule in manifest.fusion.usable_rules}
     return ReportData(

@@ -170,7 +170,7 @@ def test_neither_an_interruption_nor_a_useless_version_is_promoted(
         raise KeyboardInterrupt
 
     register(3)
-    monkeypatch.setattr("polyvote.training.optimising.attach_int8", interrupt)
+    monkeypatch.setattr("polyvote.training.optimize.attach_int8", interrupt)
     cli("optimize", "c", "--data", data, "--promote", fails=True)
     registry.add_version(bundle_of("c", [colour_model(tmp_path / "wrong.onnx", 3, (1, 2, 0))]))
     printed = cli("optimize", "c@3", "--data", data, "--promote", "--no-int8", "--json", fails=True)

@@ -5,10 +5,10 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from polyvote.common.arrays import softmax
+from polyvote.common.options import PredictOptions
 from polyvote.ensembling.fusion import RULES
 from polyvote.ensembling.metrics import log_loss
 from polyvote.images.preprocessing import Preprocessing
-from polyvote.inference.options import PredictOptions
 from polyvote.inference.postprocessing import Postprocessor
 from polyvote.models.fitting import LabelledOutputs, fit_version
 from polyvote.models.manifest import Manifest, Member

@@ -27,7 +27,7 @@ from polyvote.training.quantising import attach_int8
 
 
 @dataclass(frozen=True)
-class Wishes:
+class OptimizeOptions:
     max_members: int | None = None
     budget_ms: float | None = None
     mode: Mode | None = None
@@ -35,7 +35,7 @@ class Wishes:
     promote: bool = False
 
 
-class Optimised(Record):
+class OptimizeResult(Record):
     source: str
     images: dict[str, int]
     """In each of the two splits."""
@@ -48,40 +48,40 @@ class Optimised(Record):
     variant: Variant | None
 
 
-def optimise(
+def optimize_version(
     registry: Registry,
     reference: Reference,
     data: Path,
-    wishes: Wishes,
+    wanted: OptimizeOptions,
     options: EngineOptions,
     progress: Progress,
-) -> Optimised:
+) -> OptimizeResult:
     stored = registry.resolve(reference)
     bundle = dataclasses.replace(stored.bundle, variants={})
     source = bundle.manifest
-    source.choose_mode(wishes.mode)
+    source.choose_mode(wanted.mode)
     used = find_provenance(registry, bundle)
     with Ensemble(bundle, options, registry.home) as ensemble:
         known = registry.placements(reference.name)
-        unseen = gather_refit_data(ensemble, used.learned, data, known, progress)
-    sizes, manifest = _refit(source, unseen, wishes)
+        held_out = gather_refit_data(ensemble, used.learned, data, known, progress)
+    sizes, manifest = _refit(source, held_out, wanted)
     made, variant = None, None
     if manifest is not source:
         # Earlier tuning images may have chosen the members.
-        used = Provenance(used.learned, used.fitted | unseen.used)
-        made = _register(registry, stored.bundle, manifest, used, _probes(unseen, *SET_ASIDE))
-    if wishes.int8:
+        used = Provenance(used.learned, used.fitted | held_out.used)
+        made = _register(registry, stored.bundle, manifest, used, _probes(held_out, *SET_ASIDE))
+    if wanted.int8:
         versions = [each for each in (made, source) if each and each.members == manifest.members]
-        tuning, check = (_probes(unseen, part) for part in SET_ASIDE)
+        tuning, check = (_probes(held_out, part) for part in SET_ASIDE)
         variant = attach_int8(registry, versions, tuning, check, progress)
-    if wishes.promote:
+    if wanted.promote:
         registry.promote(made or source)
-    return Optimised(
+    return OptimizeResult(
         source=source.reference,
-        images={part: len(found.targets) for part, found in unseen.parts.items()},
-        left_out=unseen.left_out,
+        images={part: len(found.targets) for part, found in held_out.parts.items()},
+        left_out=held_out.left_out,
         unrecorded_members=source.unrecorded_members,
-        failures=unseen.failures,
+        failures=held_out.failures,
         sizes=sizes,
         new_version=made,
         variant=variant,
@@ -106,13 +106,19 @@ def _register(
         )
 
 
-def _refit(source: Manifest, unseen: RefitData, wishes: Wishes) -> tuple[list[Size], Manifest]:
+def _refit(
+    source: Manifest, held_out: RefitData, wanted: OptimizeOptions
+) -> tuple[list[Size], Manifest]:
     """The best ensemble of each size, and the version to make: `source` if none is needed."""
-    budget_ms, mode, parts = wishes.budget_ms or math.inf, wishes.mode or source.mode, unseen.parts
-    sizes = rank_sizes(
-        source.member_names, unseen.costs_ms, parts["tuning"], parts["check"], budget_ms
+    budget_ms, mode, parts = (
+        wanted.budget_ms or math.inf,
+        wanted.mode or source.mode,
+        held_out.parts,
     )
-    names = members_to_keep(sizes, wishes.max_members or math.inf, budget_ms)
+    sizes = rank_sizes(
+        source.member_names, held_out.costs_ms, parts["tuning"], parts["check"], budget_ms
+    )
+    names = members_to_keep(sizes, wanted.max_members or math.inf, budget_ms)
     kept = [index for index, name in enumerate(source.member_names) if name in names]
     checked_on = len(source.calibration.truths) if source.calibration else 0
     more_to_learn = min(len(parts["check"].targets), MOST_CHECK_IMAGES) > checked_on

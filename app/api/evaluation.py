@@ -1,0 +1,133 @@
+"""`polyvote.load` and `polyvote.evaluate`: using and measuring a registered version."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Protocol, cast
+
+from polyvote.app.api.keywords import Keywords, read_keywords, show_keywords
+from polyvote.app.progress import ProgressDisplay, say
+from polyvote.app.settings import Home
+from polyvote.common.errors import InvalidInputError
+from polyvote.common.options import JSON_ONLY, EngineOptions, PredictOptions, setting
+
+if TYPE_CHECKING:
+    from polyvote.evaluation.results import Evaluation
+    from polyvote.inference.ensemble import Ensemble
+    from polyvote.models.manifest import Bundle
+
+REPORT = "Also write a report, as one HTML page."
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoadOptions(Home, EngineOptions):
+    pass
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvaluateOptions(LoadOptions, PredictOptions):
+    report: Path | None = setting(None, REPORT, metavar="FILE", envvar=None)
+
+
+class _Load(Protocol[Keywords]):
+    def __call__(self, name: str, *_: Keywords.args, **keywords: Keywords.kwargs) -> "Ensemble": ...
+
+
+class _Evaluate(Protocol[Keywords]):
+    def __call__(
+        self, name: str, data: str | Path, *_: Keywords.args, **keywords: Keywords.kwargs
+    ) -> "Evaluation": ...
+
+
+def _as_load(model: Callable[Keywords, object]) -> Callable[[Any], _Load[Keywords]]:
+    return lambda function: cast(_Load[Keywords], show_keywords(function, model))
+
+
+def _as_evaluate(model: Callable[Keywords, object]) -> Callable[[Any], _Evaluate[Keywords]]:
+    return lambda function: cast(_Evaluate[Keywords], show_keywords(function, model, JSON_ONLY))
+
+
+@_as_load(LoadOptions)
+def load(name: str, **keywords: Any) -> "Ensemble":
+    """Load a version from the registry: `NAME` for the live one, `NAME@3` or `NAME@ALIAS`.
+
+    The first load on a machine takes longer, since it finds the fastest engine.
+    """
+    options = read_keywords(load, LoadOptions, keywords)
+    return open_version(name, options, PredictOptions(), notify=lambda _: None)[0]
+
+
+@_as_evaluate(EvaluateOptions)
+def evaluate(name: str, data: str | Path, **keywords: Any) -> "Evaluation":
+    """Measure a version on labelled images, leaving out all that it learned or was fitted from.
+
+    `data` is anything that `train` takes, and the keywords are the flags of `polyvote evaluate`.
+    Raises a `PolyvoteError` if no image is left.
+    """
+    return run_evaluation(name, Path(data), read_keywords(evaluate, EvaluateOptions, keywords))
+
+
+def open_version(
+    name: str, options: LoadOptions, predicting: PredictOptions, notify: Callable[[str], None] = say
+) -> tuple["Ensemble", "Bundle"]:
+    """`predicting` is checked first, since loading may take a while."""
+    from polyvote.common.records import Reference
+    from polyvote.inference.ensemble import Ensemble
+    from polyvote.inference.postprocessing import Postprocessor
+
+    registry = options.registry()
+    bundle = registry.resolve(Reference.parse(name)).bundle
+    if note := Postprocessor(bundle.manifest, predicting).calibration_status.note:
+        notify(f"There are no prediction sets: {note}.")
+    notify(f"Loading {bundle.manifest.reference}. The first time, this also compares the engines.")
+    engine = EngineOptions(**{f.name: getattr(options, f.name) for f in fields(EngineOptions)})
+    ensemble = Ensemble(bundle, engine, registry.home)
+    notify(f"It runs with {ensemble.choice.plan}: {ensemble.choice.reason}")
+    return ensemble, bundle
+
+
+def run_evaluation(name: str, data: Path, options: EvaluateOptions) -> "Evaluation":
+    from polyvote.evaluation import results
+    from polyvote.training import holdout
+    from polyvote.training.datasets import list_samples
+
+    check_report(options.report)
+    listing = list_samples(data)
+    for note in listing.notes:
+        say(note)
+    ensemble, bundle = open_version(name, options, options)
+    with ensemble, ProgressDisplay() as progress:
+        used = holdout.find_provenance(options.registry(), bundle)
+        found = holdout.score_holdout(ensemble, listing.samples, used, options, progress)
+    result = results.evaluate(ensemble, found.scores, found.left_out, options)
+    if result.left_out:
+        say(holdout.describe_left_out(found.left_out))
+    warn_of_unrecorded(result.unrecorded_members)
+    if bundle.manifest.calibration and not used.fitted.hashes:
+        say("This version does not record what it was calibrated on, so that cannot be left out.")
+    for failure in result.failures:
+        say(f"Left out {failure.filename}: {failure.error.message}")
+    if options.report:
+        from polyvote.app.reports import write_report
+
+        paths = [sample.path for sample in found.samples]
+        shown = results.gather_report_data(ensemble, found.scores, paths, options)
+        write_report([shown], options.report)
+        say(f"Wrote {options.report}.")
+    return result
+
+
+def check_report(path: Path | None) -> None:
+    """Before the work, not after. A slip must not write over the user's data."""
+    if path and not path.parent.is_dir():
+        raise InvalidInputError(f"there is no folder {path.parent} to write the report to")
+    if path and path.exists() and (path.is_dir() or path.suffix.lower() not in (".html", ".htm")):
+        raise InvalidInputError(f"{path} exists already, and is no HTML file")
+
+
+def warn_of_unrecorded(members: int) -> None:
+    if members:
+        say(
+            f"{members} imported member(s) do not record what they learned from, so their training "
+            "images cannot be left out. Any that are among these make the figures too good."
+        )
