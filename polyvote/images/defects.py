@@ -11,7 +11,7 @@ DARK_COUNTS = 512
 MAX_LONE_DEFECTS = 8
 _INT16_MAX, _UINT16_MAX = 32767, 65535
 # Optics spill at least this share of a point's light into the pixels around it.
-_LEAST_HALO = 0.05
+_MIN_HALO = 0.05
 _ROWS_SAMPLED = 64
 _DOWN, _ACROSS = np.mgrid[:5, :5].reshape(2, -1)
 _DISTANCE = np.maximum(abs(_DOWN - 2), abs(_ACROSS - 2))
@@ -46,7 +46,7 @@ def brightest_sample(plane: NDArray[Any]) -> Any:
     ordered = np.partition(flat, -count - 1)
     top = np.sort(ordered[-count - 1 :])[::-1]
     levels = top.astype(np.float64)
-    rows = _some_rows(plane).clip(max=levels[-1])
+    rows = _sample_rows(plane).clip(max=levels[-1])
     usual_low, usual_high = np.quantile(rows, [0.01, 0.99])
     usual_step = float(np.quantile(abs(np.diff(rows)), 0.99))
     points = np.flatnonzero(flat > top[-1])
@@ -56,8 +56,8 @@ def brightest_sample(plane: NDArray[Any]) -> Any:
         rest = levels[hot]
         span = rest - usual_low
         # The smoother the picture and the broader its highlights, the less is out of place in it.
-        least_gap = np.clip(4 * max(usual_step, rest - usual_high), span / 20, 3 * span)
-        if levels[hot - 1] - rest > least_gap and not _are_spots(plane, levels[:hot], rest):
+        min_gap = np.clip(4 * max(usual_step, rest - usual_high), span / 20, 3 * span)
+        if levels[hot - 1] - rest > min_gap and not _are_spots(plane, levels[:hot], rest):
             return top[hot]
     return top[0]
 
@@ -66,7 +66,7 @@ def is_empty_field(plane: NDArray[Any], high: float) -> bool:
     """Whether [height, width] holds nothing up to `high` but the noise of a dark ground."""
     if min(plane.shape) < 2 or (plane.dtype.kind != "f" and high >= DARK_COUNTS):
         return False
-    rows = _some_rows(plane).clip(max=high)
+    rows = _sample_rows(plane).clip(max=high)
     # Neighbours in pure noise differ by twice its variance, and in a picture by far less.
     return bool(np.square(np.diff(rows)).mean() >= 1.5 * (rows - high).var())
 
@@ -90,11 +90,11 @@ def _are_isolated(plane: NDArray[Any], points: NDArray[np.intp], noise: float) -
     # Defects come in clusters of up to three, or four if they are stuck at full scale.
     neighbour = np.where(np.isin(centre, (_INT16_MAX, _UINT16_MAX)), near[:, -4], near[:, -3])
     ground = far[:, -5]
-    least_halo = np.maximum(_LEAST_HALO * (centre - ground), noise)
-    return np.asarray((centre > neighbour) & (neighbour - ground < least_halo))
+    min_halo = np.maximum(_MIN_HALO * (centre - ground), noise)
+    return np.asarray((centre > neighbour) & (neighbour - ground < min_halo))
 
 
-def _some_rows(plane: NDArray[Any]) -> NDArray[np.float64]:
+def _sample_rows(plane: NDArray[Any]) -> NDArray[np.float64]:
     return plane[:: max(1, len(plane) // _ROWS_SAMPLED)].astype(np.float64)
 
 

@@ -15,9 +15,8 @@ from pydicom.pixels.processing import apply_color_lut, apply_modality_lut, conve
 from pydicom.pixels.utils import pixel_array
 
 from polyvote.common.errors import ImageError
-from polyvote.images.raster import Raster
-from polyvote.images.reading import Reading
-from polyvote.images.source import Header, Source
+from polyvote.images.decoder import Decoder, Header
+from polyvote.images.raster import Raster, Reading
 
 MAX_INFLATED_BYTES = 256 << 20
 _META_GROUP = 2
@@ -40,7 +39,7 @@ _JPEG_COLOUR_MARKER = re.compile(rb"\xff\xe0..JFIF|\xff\xee..Adobe", re.DOTALL)
 _JPEG_START_OF_SCAN = b"\xff\xda"
 
 
-class Dicom(Source):
+class Dicom(Decoder):
     def __init__(self, data: bytes, reading: Reading) -> None:
         if data[128:132] != b"DICM":
             data = data.removeprefix(b"DICM")
@@ -53,12 +52,14 @@ class Dicom(Source):
             if dataset and "Rows" not in dataset and "Image" not in kind.name:
                 raise ImageError("not_an_image", f"the DICOM file holds no image: {kind.name:.80}")
             raise EOFError("its pixel data is missing")
-        self.form = dataset.PhotometricInterpretation
+        self.photometric = dataset.PhotometricInterpretation
         self.bits = int(dataset.get("BitsStored", dataset.BitsAllocated))
         self.is_signed = bool(dataset.get("PixelRepresentation"))
-        is_palette = self.form == "PALETTE COLOR"
-        if dataset.SamplesPerPixel != (3 if self.form.startswith(("RGB", "YBR")) else 1):
-            raise NotImplementedError(f"it is {self.form} with {dataset.SamplesPerPixel} samples")
+        is_palette = self.photometric == "PALETTE COLOR"
+        if dataset.SamplesPerPixel != (3 if self.photometric.startswith(("RGB", "YBR")) else 1):
+            raise NotImplementedError(
+                f"it is {self.photometric} with {dataset.SamplesPerPixel} samples"
+            )
         self.header = Header(
             width=int(dataset.Columns),
             height=int(dataset.Rows),
@@ -75,7 +76,7 @@ class Dicom(Source):
         samples = samples.reshape(
             header.slices, header.height, header.width, dataset.SamplesPerPixel
         )
-        if self.form == "PALETTE COLOR":
+        if self.photometric == "PALETTE COLOR":
             rgb = apply_color_lut(samples[..., 0], dataset)[..., :3]
             return Raster.stored((rgb >> 8 if rgb.max() > 255 else rgb).astype(np.uint8), 3)
         padded = _find_padding(samples, dataset)
@@ -92,7 +93,7 @@ class Dicom(Source):
         real = samples[~padded]
         if not real.size:
             return np.zeros_like(samples)
-        is_negative = (self.form == "MONOCHROME1") != (_rescaling(self.dataset)[0] < 0)
+        is_negative = (self.photometric == "MONOCHROME1") != (_rescaling(self.dataset)[0] < 0)
         filled = np.where(padded, real.max() if is_negative else real.min(), samples)
         filled[:, outside] = np.quantile(real, 0.5, method="lower")
         return filled
@@ -103,7 +104,7 @@ class Dicom(Source):
             samples = apply_modality_lut(samples, dataset)
             bits = dataset.ModalityLUTSequence[0].LUTDescriptor[2]
         raster = Raster.stored(samples, header.channels, bits=bits)
-        if self.form == "MONOCHROME1":
+        if self.photometric == "MONOCHROME1":
             raster = raster.inverted(bits)
         slope, intercept = _rescaling(dataset)
         if header.is_8bit or (slope, intercept) == (1, 0):
@@ -126,7 +127,7 @@ class Dicom(Source):
         unused = 8 * samples.itemsize - self.bits
         samples = samples << unused >> unused  # Extends the sign, which JPEG knows nothing of.
         if (
-            self.form.startswith("YBR_FULL")
+            self.photometric.startswith("YBR_FULL")
             and dataset.file_meta.TransferSyntaxUID != uid.JPEGExtended12Bit
         ):
             samples = convert_color_space(samples, "YBR_FULL", "RGB")
@@ -134,7 +135,10 @@ class Dicom(Source):
 
     def _colour_options(self, frame: bytes) -> dict[str, str]:
         """libjpeg assumes YCbCr where no marker says otherwise, but there the label decides."""
-        if self.form != "RGB" or self.dataset.file_meta.TransferSyntaxUID != uid.JPEGExtended12Bit:
+        if (
+            self.photometric != "RGB"
+            or self.dataset.file_meta.TransferSyntaxUID != uid.JPEGExtended12Bit
+        ):
             return {}
         if _JPEG_COLOUR_MARKER.search(frame, 0, frame.find(_JPEG_START_OF_SCAN)):
             return {}

@@ -4,15 +4,14 @@ import pi_heif
 from PIL import Image
 
 from polyvote.common.errors import ImageError
-from polyvote.images.raster import Raster
-from polyvote.images.reading import Reading
-from polyvote.images.source import Header, Source
+from polyvote.images.decoder import Decoder, Header
+from polyvote.images.raster import Raster, Reading
 
 
-class Heic(Source):
+class Heic(Decoder):
     def __init__(self, data: bytes, reading: Reading) -> None:
         self.file = pi_heif.open_heif(data, convert_hdr_to_8bit=True)
-        # A still names its primary picture. Any others are previews or stereo views.
+        # A still names its primary picture. Any others are previews or stereo pairs.
         count = sum(image.size == self.file.size for image in self.file)
         if count > 1 and self.file.mimetype.endswith("-sequence"):
             raise ImageError("multi_page", f"the file is a sequence of {count} pictures; send one")

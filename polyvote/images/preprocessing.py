@@ -10,7 +10,7 @@ from pydantic import Field, PositiveFloat
 from polyvote.common.arrays import Floats, Pixels
 from polyvote.common.options import MAX_INPUT_SIDE, MAX_PIXELS
 from polyvote.common.records import Record
-from polyvote.images import IntensityRange, Reading
+from polyvote.images.raster import IntensityRange, Reading
 from polyvote.images.read import read_picture, to_pixels
 
 Side = Annotated[int, Field(ge=1, le=MAX_INPUT_SIDE)]
@@ -46,8 +46,8 @@ class Preprocessing(Record):
     ) -> Pixels:
         """The bytes of a file as uint8 [height, width, 3] at this size. Raises `ImageError`."""
         scale = _OVERSAMPLING / (self.crop_share or 1)
-        least_size = math.ceil(self.width * scale), math.ceil(self.height * scale)
-        return self._resize(read_picture(data, self.reading, stated_range, max_pixels, least_size))
+        min_size = math.ceil(self.width * scale), math.ceil(self.height * scale)
+        return self._resize(read_picture(data, self.reading, stated_range, max_pixels, min_size))
 
     def resize(self, pixels: Pixels) -> Pixels:
         """uint8 [any, any, 3] to uint8 [height, width, 3]."""

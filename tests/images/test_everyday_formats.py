@@ -82,8 +82,8 @@ def test_reads_heic(mode, samples, expected):
 
 @pytest.mark.parametrize("primary", [0, 1])
 def test_spatial_heic_is_read_as_its_primary_picture(primary):
-    views = RGB, 255 - RGB
-    assert_shows(heic(*views, primary_index=primary), views[primary], within=8)
+    pictures = RGB, 255 - RGB
+    assert_shows(heic(*pictures, primary_index=primary), pictures[primary], within=8)
 
 
 def test_heic_sequence_is_refused():

@@ -1,13 +1,24 @@
-"""What each decoder provides: first a header, which is checked, and only then the pixels."""
+"""What a format's decoder provides, and what all decoders share.
 
+A decoder gives first a header, which is checked, and only then the pixels. It turns them upright,
+and the library behind it writes nothing about users' files to standard error.
+"""
+
+import logging
+import warnings
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
+from typing import Any
 
-from PIL import Image
+import numpy as np
+from numpy.typing import NDArray
+from PIL import ExifTags, Image
 
 from polyvote.common.errors import ImageError
-from polyvote.images.raster import Raster
-from polyvote.images.reading import Reading
+from polyvote.images.raster import Raster, Reading
 
 Size = tuple[int, int]  # width, height
 
@@ -69,14 +80,89 @@ class Header:
             )
 
 
-class Source(ABC):
+class Decoder(ABC):
     """An opened file. A constructor takes the bytes and a `Reading`, and sets `header`."""
 
     header: Header
 
-    def reduce(self, least_size: Size) -> None:  # noqa: B027 (optional for a decoder)
+    def reduce(self, min_size: Size) -> None:  # noqa: B027 (optional for a decoder)
         """Allow `decode` to give as little as this upright size, where that saves time."""
 
     @abstractmethod
     def decode(self) -> Image.Image | Raster:
         """The upright picture: an L, LA, RGB or RGBA image, or a raster for anything more."""
+
+
+# EXIF and TIFF share eight orientations. For each, the transpose that makes it upright.
+_TRANSPOSES = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+
+
+def exif_orientation(image: Image.Image) -> int:
+    try:
+        return int(image.getexif().get(ExifTags.Base.Orientation, 1))
+    except Exception:  # Broken EXIF is common, and viewers show such a photo as it is stored.
+        return 1
+
+
+def is_sideways(orientation: int) -> bool:
+    return orientation in (5, 6, 7, 8)
+
+
+def upright_image(image: Image.Image, orientation: int) -> Image.Image:
+    return image.transpose(_TRANSPOSES[orientation]) if orientation in _TRANSPOSES else image
+
+
+def upright_samples(samples: NDArray[Any], orientation: int) -> NDArray[Any]:
+    """Turn [slices, height, width, channels] without copying."""
+    down = -1 if orientation in (3, 4, 6, 7) else 1
+    across = -1 if orientation in (2, 3, 7, 8) else 1
+    samples = samples[:, ::down, ::across]
+    return samples.swapaxes(1, 2) if is_sideways(orientation) else samples
+
+
+_captured: ContextVar[list[logging.LogRecord] | None] = ContextVar("logged", default=None)
+
+
+@contextmanager
+def capture_library_logs() -> Iterator[None]:
+    """Capture what the libraries log in this thread, and drop their warnings."""
+    # `warnings.catch_warnings` is not thread-safe, so this filter is left in place.
+    warnings.filterwarnings("ignore", module=r"(PIL|pydicom|tifffile)\.")
+    token = _captured.set([])
+    try:
+        with np.errstate(all="ignore"):
+            yield
+    finally:
+        _captured.reset(token)
+
+
+def raise_logged_errors() -> None:
+    """Fail on damage that a library only logged before carrying on without the damaged part."""
+    for record in _captured.get() or ():
+        if record.levelno >= logging.ERROR:
+            raise ValueError(record.getMessage())
+
+
+def _capture_record(record: logging.LogRecord) -> bool:
+    records = _captured.get()
+    if records is not None:
+        records.append(record)
+    return records is None
+
+
+for _name in (
+    "imagecodecs",
+    "pydicom",
+    "pydicom.pixels.decoders.base",
+    "pydicom.pixels.utils",
+    "tifffile",
+):
+    logging.getLogger(_name).addFilter(_capture_record)
