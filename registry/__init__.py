@@ -1,9 +1,8 @@
 """Keeps ensembles: versions and aliases in a database, members' files in a store."""
 
-from polyvote.registry.catalogue import Registry, StoredVersion
 from polyvote.registry.database import storage_errors
-from polyvote.registry.queries import HOW_TO_TRAIN
-from polyvote.registry.rows import AliasMove, EnsembleEntry
+from polyvote.registry.queries import HOW_TO_TRAIN, AliasMove, EnsembleEntry
+from polyvote.registry.registry import Registry, StoredVersion
 from polyvote.registry.storage import Sharing
 from polyvote.registry.work_folders import AbandonedRun, abandoned_runs
 

@@ -1,31 +1,113 @@
-"""A folder of files named by their hashes, so that each is kept once."""
+"""Content-addressed files, each kept once: in a local folder, and optionally a remote store."""
 
+import contextlib
+import functools
 import hashlib
+import re
 import shutil
-from collections.abc import Iterable, Set
+from collections.abc import Iterable, Iterator, Set
 from io import BufferedIOBase
 from pathlib import Path
+from typing import Any
 
-from polyvote.common.errors import DamagedFileError
+from polyvote.common.errors import DamagedFileError, InvalidInputError, PolyvoteError, StorageError
 from polyvote.common.files import PARTIAL_SUFFIX, atomic_write, hash_file
-from polyvote.registry.remote import Remote
 
 _BLOCK_BYTES = 1 << 20
-_DOUBT_SUFFIX = ".doubt"
+_GC_MARK_SUFFIX = ".doubt"  # as released versions write it, so that their marks are honoured
+
+_STORE_ID_FILE = "claim"
+
+
+class RemoteStore:
+    """A registry's own folder in a store that several machines reach, such as an S3 bucket.
+
+    Nothing is imported or connected before the first use, which a full cache never makes.
+    """
+
+    def __init__(self, url: str, registry_id: str) -> None:
+        # The text is not repeated, since it may hold a password.
+        if "://" not in url or re.match(r"\s*s3a?://.*@", url, re.IGNORECASE):
+            raise InvalidInputError(
+                "the store's URL must look like s3://BUCKET/FOLDER or file:///FOLDER; "
+                "S3's keys go in AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY"
+            )
+        self._url, self._registry_id = url, registry_id
+
+    def read_store_id(self) -> str:
+        """By this a machine knows that it has the registry's store. Empty if there is none."""
+        with self.open(_STORE_ID_FILE) as file:
+            return file.read().decode() if file else ""
+
+    def write_store_id(self, store_id: str) -> None:
+        with self._access(_STORE_ID_FILE, writing=True) as (store, path):
+            store.pipe_file(path, store_id.encode())
+
+    @contextlib.contextmanager
+    def open(self, name: str) -> Iterator[BufferedIOBase | None]:
+        """None if there is no such file."""
+        with self._access(name) as (store, path), contextlib.ExitStack() as stack:
+            try:
+                file = stack.enter_context(store.open(path, "rb"))
+            except FileNotFoundError:
+                file = None
+            yield file
+
+    def put(self, source: Path, digest: str) -> None:
+        """Upload a file, unless a good copy is there."""
+        with self.open(digest) as file:
+            if file and hashlib.file_digest(file, "sha256").hexdigest() == digest:
+                return
+        with self._access(digest, writing=True) as (store, path):
+            # Not every kind of store shows a file only once it is whole.
+            store.put_file(str(source), path + PARTIAL_SUFFIX)
+            store.mv(path + PARTIAL_SUFFIX, path)
+
+    def remove(self, name: str) -> None:
+        with self._access(name) as (store, path):
+            for each in (path, path + PARTIAL_SUFFIX):
+                with contextlib.suppress(FileNotFoundError):
+                    store.rm_file(each)
+
+    @contextlib.contextmanager
+    def _access(self, name: str, *, writing: bool = False) -> Iterator[tuple[Any, str]]:
+        try:
+            store, root = self._filesystem
+            # S3 has no folders. There this would list the whole bucket, or try to create it.
+            if writing and "s3" not in store.protocol:
+                store.makedirs(root, exist_ok=True)
+            yield store, f"{root}/{name}"
+        except PolyvoteError:
+            raise
+        except Exception as error:  # each kind of store raises its own library's errors
+            raise StorageError(f"cannot use the file store: {error!r}") from error
+
+    @functools.cached_property
+    def _filesystem(self) -> tuple[Any, str]:
+        try:
+            import fsspec
+
+            # Other machines write too, so no listing may be remembered.
+            store, root = fsspec.url_to_fs(self._url.strip(), use_listings_cache=False)
+        except ImportError as error:
+            raise StorageError(
+                f"the file store needs a library: {error}. Polyvote's `s3` extra has those for S3"
+            ) from error
+        return store, f"{root.rstrip('/')}/{self._registry_id}"
 
 
 class FileStore:
     """Anyone may read. Only the holder of the registry's file lock may change anything.
 
-    A file is removed only if an operation put it in doubt, never just because the database does
-    not name it: that may be a database restored from an older backup. Only a copy of what the
-    remote store keeps may be dropped for that reason.
+    A file is removed only if an operation marked it for garbage collection, never just because the
+    database does not name it: that may be a database restored from an older backup. Only a copy of
+    what the remote store keeps may be dropped for that reason.
     """
 
     def __init__(
         self,
         folder: Path,
-        remote: Remote | None,
+        remote: RemoteStore | None,
         *,
         mirrored: bool = True,
         derived: Path | None = None,
@@ -45,45 +127,45 @@ class FileStore:
         if not self._has(digest):
             if not source.is_file():
                 raise DamagedFileError(f"the file {source.name} is missing")
-            self.doubt([digest])
+            self.mark_for_gc([digest])
             with source.open("rb") as original:
                 self._write(original, digest, f"the file {source.name}")
         if self._mirror:
             self._mirror.put(self.path(digest), digest)
 
-    def lacks(self, digest: str) -> bool:
+    def needs_fetch(self, digest: str) -> bool:
         """Whether there is a remote store to ask, and no good copy here."""
         return bool(self._mirror) and not self._has(digest)
 
     def fetch(self, digest: str) -> None:
-        if self._mirror and self.lacks(digest):
-            with self._mirror.reading(digest) as original:
+        if self._mirror and self.needs_fetch(digest):
+            with self._mirror.open(digest) as original:
                 if not original:
                     raise DamagedFileError(f"the file {digest} is missing from the file store")
                 self._write(original, digest, f"the file {digest} in the file store")
 
-    def doubt(self, digests: Iterable[str]) -> None:
+    def mark_for_gc(self, digests: Iterable[str]) -> None:
         """Mark files whose use depends on a transaction that has yet to commit."""
         self._folder.mkdir(parents=True, exist_ok=True)
         for digest in digests:
-            self.path(digest).with_suffix(_DOUBT_SUFFIX).touch()
+            self.path(digest).with_suffix(_GC_MARK_SUFFIX).touch()
 
-    def settle(self, used: Set[str]) -> None:
-        """Remove the doubted files that are not in use, a killed writer's included."""
+    def collect_garbage(self, used: Set[str]) -> None:
+        """Remove the marked files that are not in use, a killed writer's included."""
         for partial in self._folder.glob(f"*{PARTIAL_SUFFIX}"):
             partial.unlink()
-        for mark in self._folder.glob(f"*{_DOUBT_SUFFIX}"):
+        for mark in self._folder.glob(f"*{_GC_MARK_SUFFIX}"):
             if mark.stem not in used:
-                self.drop(mark.stem)
+                self.remove_local(mark.stem)
                 if self._remote:
                     self._remote.remove(mark.stem)
             mark.unlink()
 
-    def held(self) -> set[str]:
+    def local_digests(self) -> set[str]:
         """The files on this machine."""
         return {path.name for path in self._folder.glob("*") if not path.suffix}
 
-    def drop(self, digest: str) -> None:
+    def remove_local(self, digest: str) -> None:
         """Remove this machine's copy."""
         self.path(digest).unlink(missing_ok=True)
         if self._derived:

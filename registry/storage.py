@@ -6,6 +6,7 @@ them. So a crash at any point leaves the old state or the new, and at worst an u
 
 import contextlib
 import itertools
+import os
 import uuid
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -20,11 +21,9 @@ from polyvote.common.errors import DamagedFileError, StorageError
 from polyvote.common.files import compiled_folder, hash_file
 from polyvote.models.manifest import Bundle, Manifest
 from polyvote.models.variants import Variant
-from polyvote.registry import queries, rows
+from polyvote.registry import queries
 from polyvote.registry.database import Database, storage_errors
-from polyvote.registry.file_store import FileStore
-from polyvote.registry.remote import Remote
-from polyvote.registry.reserve import Reserve
+from polyvote.registry.file_store import FileStore, RemoteStore
 from polyvote.registry.tables import DeletedProbesRow, VariantRow, VersionRow
 
 
@@ -43,14 +42,14 @@ NOT_SHARED = Sharing()
 class Storage:
     def __init__(self, home: Path, database: Database, sharing: Sharing) -> None:
         self._home, self._database, self._shared = home, database, bool(sharing.database_url)
-        with database.reading() as session:
+        with database.read_session() as session:
             registry_id = queries.identity(session).id
         self._remote = remote = (
-            Remote(sharing.store_url, registry_id) if sharing.store_url else None
+            RemoteStore(sharing.store_url, registry_id) if sharing.store_url else None
         )
         folder = home / "shared" / registry_id if self._shared else home
         self._lock = folder / "store.lock"
-        self._reserve = Reserve(home)
+        self._reserve = _DiskReserve(home)
         self.files = FileStore(folder / "store", remote, derived=compiled_folder(home))
         # Apart, since they are users' images.
         self._probes = FileStore(folder / "probes", remote, mirrored=sharing.share_probes)
@@ -60,7 +59,7 @@ class Storage:
     ) -> Bundle:
         paths = {digest: self.files.path(digest) for digest in manifest.digests}
         for variant in variants.values():
-            paths |= {digest: store.path(digest) for store, digest in self._places(variant)}
+            paths |= {digest: store.path(digest) for store, digest in self._locate(variant)}
         return Bundle(manifest, paths, self._probes.path(probes) if probes else None, variants)
 
     def fetch(self, bundle: Bundle) -> None:
@@ -70,11 +69,11 @@ class Storage:
             if not all(bundle.files[digest].exists() for digest in owners):
                 self.check_store()
             return
-        places = [(self.files, digest) for digest in bundle.manifest.digests]
-        places += [place for variant in bundle.variants.values() for place in self._places(variant)]
-        places += [(self._probes, bundle.probes.name)] if bundle.probes else []
-        lacking = map_ahead(lambda place: place[0].lacks(place[1]), places)
-        for store, digest in itertools.compress(places, lacking):
+        stored = [(self.files, digest) for digest in bundle.manifest.digests]
+        stored += [each for variant in bundle.variants.values() for each in self._locate(variant)]
+        stored += [(self._probes, bundle.probes.name)] if bundle.probes else []
+        missing = map_ahead(lambda each: each[0].needs_fetch(each[1]), stored)
+        for store, digest in itertools.compress(stored, missing):
             try:
                 # So that the processes of one machine download a file once.
                 with storage_errors(self._home), FileLock(self._lock):
@@ -92,15 +91,15 @@ class Storage:
             return
         # A writer's new files are not in use yet, so this waits for another time.
         with contextlib.suppress(OSError, StorageError), FileLock(self._lock, blocking=False):
-            used = self._used()
-            with self._database.reading() as session:
+            used = self._referenced()
+            with self._database.read_session() as session:
                 deleted = set(session.scalars(select(DeletedProbesRow.digest)))
-                copies_only = queries.identity(session).claim is not None
+                copies_only = queries.identity(session).store_id is not None
             # What the database merely does not name may be newer than its backup.
-            for digest in (self._probes.held() & deleted) - used:
-                self._probes.drop(digest)
-            for digest in self.files.held() - used if copies_only else ():
-                self.files.drop(digest)
+            for digest in (self._probes.local_digests() & deleted) - used:
+                self._probes.remove_local(digest)
+            for digest in self.files.local_digests() - used if copies_only else ():
+                self.files.remove_local(digest)
 
     def put_version(self, bundle: Bundle) -> str | None:
         """Returns the hash of its probes."""
@@ -114,31 +113,31 @@ class Storage:
         return digest
 
     def put_variant(self, variant: Variant, files: Mapping[str, Path]) -> None:
-        for store, digest in self._places(variant):
+        for store, digest in self._locate(variant):
             # Its probes may have stayed on the machine that made it.
             if store is self.files or files[digest].is_file():
                 store.put(files[digest], digest)
 
-    def doubt_version(self, session: Session, version: VersionRow) -> None:
-        members = map(rows.read_member, version.members)
-        self.files.doubt(digest for member in members for digest in member.digests)
-        self.files.doubt(rows.own_files(version.manifest))
-        self._doubt_probes(session, version.probes)
-        self.doubt_variants(session, version)
+    def mark_version_for_gc(self, session: Session, version: VersionRow) -> None:
+        members = map(queries.read_member, version.members)
+        self.files.mark_for_gc(digest for member in members for digest in member.digests)
+        self.files.mark_for_gc(queries.own_files(version.manifest))
+        self._mark_probes_for_gc(session, version.probes)
+        self.mark_variants_for_gc(session, version)
 
-    def doubt_variants(self, session: Session, version: VersionRow) -> None:
-        for variant in map(rows.read_variant, version.variants):
-            self.files.doubt(variant.files.values())
-            self._doubt_probes(session, variant.probes)
+    def mark_variants_for_gc(self, session: Session, version: VersionRow) -> None:
+        for variant in map(queries.read_variant, version.variants):
+            self.files.mark_for_gc(variant.files.values())
+            self._mark_probes_for_gc(session, variant.probes)
 
-    def _doubt_probes(self, session: Session, digest: str | None) -> None:
+    def _mark_probes_for_gc(self, session: Session, digest: str | None) -> None:
         if digest:
-            self._probes.doubt([digest])
+            self._probes.mark_for_gc([digest])
             if self._shared:
                 session.merge(DeletedProbesRow(digest=digest))
 
     @contextlib.contextmanager
-    def changing(self, *, deleting: bool = False) -> Iterator[None]:
+    def write_lock(self, *, deleting: bool = False) -> Iterator[None]:
         """One writer at a time, so that none removes a file that another is about to name."""
         with self._database.files_lock(), storage_errors(self._home), FileLock(self._lock):
             if deleting:
@@ -150,11 +149,11 @@ class Storage:
             finally:
                 # The outcome is decided by now. What cannot be tidied is left to the next writer.
                 with contextlib.suppress(OSError, StorageError):
-                    self._settle()
+                    self._collect_garbage()
                 with contextlib.suppress(OSError):
                     self._reserve.fill()
 
-    def set_space_aside(self) -> None:
+    def ensure_reserve(self) -> None:
         """For a home from a release that kept no reserve. A writer at work sees to it itself."""
         if not self._reserve.exists():
             with contextlib.suppress(OSError), FileLock(self._lock, blocking=False):
@@ -162,44 +161,71 @@ class Storage:
 
     def check_store(self) -> bool:
         """Whether the store given is the registry's. Raises if its files are in another."""
-        found = self._remote.read_claim() if self._remote else None
-        with self._database.reading() as session:
-            claim = queries.identity(session).claim
-        if claim and found != claim and self._used():
+        found = self._remote.read_store_id() if self._remote else None
+        with self._database.read_session() as session:
+            store_id = queries.identity(session).store_id
+        if store_id and found != store_id and self._referenced():
             given = "they are not in the one given" if self._remote else "none was given"
             raise StorageError(
                 f"this registry keeps its files in a store, and {given}; set POLYVOTE_STORE_URL "
                 "as on the other machines"
             )
         # A registry in the home has every file there too, so any store will do.
-        return not self._shared or found == claim
+        return not self._shared or found == store_id
 
     def _adopt_store(self) -> None:
-        needed, claim = self._used(probes=False), uuid.uuid4().hex
-        if needed - self.files.held():
+        needed, store_id = self._referenced(probes=False), uuid.uuid4().hex
+        if needed - self.files.local_digests():
             raise StorageError(
                 "this registry's files are on another machine; use the store from there first"
             )
         for digest in needed:
             self.files.put(self.files.path(digest), digest)
         if self._remote:
-            self._remote.write_claim(claim)
-        with self._database.writing() as session:
-            queries.identity(session).claim = claim if self._remote else None
+            self._remote.write_store_id(store_id)
+        with self._database.write_session() as session:
+            queries.identity(session).store_id = store_id if self._remote else None
 
-    def _places(self, variant: Variant) -> list[tuple[FileStore, str]]:
+    def _locate(self, variant: Variant) -> list[tuple[FileStore, str]]:
         return [(self._probes if d == variant.probes else self.files, d) for d in variant.digests]
 
-    def _settle(self) -> None:
-        used = self._used()
-        self.files.settle(used)
-        self._probes.settle(used)
+    def _collect_garbage(self) -> None:
+        used = self._referenced()
+        self.files.collect_garbage(used)
+        self._probes.collect_garbage(used)
 
-    def _used(self, *, probes: bool = True) -> set[str]:
-        with self._database.reading() as session:
-            variants = [rows.read_variant(row) for row in session.scalars(select(VariantRow))]
-            used = {digest for member in rows.all_members(session) for digest in member.digests}
+    def _referenced(self, *, probes: bool = True) -> set[str]:
+        with self._database.read_session() as session:
+            variants = [queries.read_variant(row) for row in session.scalars(select(VariantRow))]
+            used = {digest for member in queries.all_members(session) for digest in member.digests}
             used |= {digest for variant in variants for digest in variant.files.values()}
-            used = used.union(*map(rows.own_files, session.scalars(select(VersionRow.manifest))))
+            used = used.union(*map(queries.own_files, session.scalars(select(VersionRow.manifest))))
             images = [*session.scalars(select(VersionRow.probes)), *(v.probes for v in variants)]
         return used | {digest for digest in images if digest and probes}
+
+
+_MARGIN_BYTES = 1 << 17
+_BLOCK_BYTES = 1 << 16
+
+
+class _DiskReserve:
+    """Disk space that is set aside, so that deleting still works when the disk is full.
+
+    SQLite must write its journal before it can forget a row, and files go only after that.
+    """
+
+    def __init__(self, home: Path) -> None:
+        self._path, self._database = home / "reserve", home / "registry.db"
+
+    def exists(self) -> bool:
+        return self._path.exists()
+
+    def fill(self) -> None:
+        """A journal holds each page of the database at most once, and a few bytes about it."""
+        size = self._database.stat().st_size if self._database.exists() else 0
+        with self._path.open("ab") as file:
+            while file.tell() < size + size // 100 + _MARGIN_BYTES:
+                file.write(os.urandom(_BLOCK_BYTES))  # zeros may take no space
+
+    def release(self) -> None:
+        self._path.unlink(missing_ok=True)

@@ -37,7 +37,7 @@ class IdentityRow(Base):
 
     id: Mapped[str] = mapped_column(String(32), primary_key=True)
     """Names the registry's folders, so that no other registry deletes a file that both hold."""
-    claim: Mapped[str | None] = mapped_column(String(32))
+    store_id: Mapped[str | None] = mapped_column("claim", String(32))
     """Also written in the remote store that has a shared registry's files."""
 
 

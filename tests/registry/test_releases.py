@@ -33,9 +33,9 @@ def test_schema_0001_opens_whole_and_answers_as_before(tmp_path):
     assert (stored.manifest.metrics["check"].images, stored.probes.is_file()) == (9, True)
     for bundle in (stored, read_export(release / "export")):
         with Ensemble(bundle, REFERENCE_OPTIONS) as ensemble:
-            [answer] = ensemble.predict(picture(RED))
+            [prediction] = ensemble.predict(picture(RED))
             assert ensemble.predict(picture(RED), fusion="ridge")[0].label == "red"
-        assert answer.probabilities == pytest.approx(expected(RED, (1, 2)), abs=1e-5)
+        assert prediction.probabilities == pytest.approx(expected(RED, (1, 2)), abs=1e-5)
     registry.add_version(stored)
     assert len(registry.members()) == 2  # their ids are the same as they were
 
@@ -51,10 +51,10 @@ def test_schema_0003_keeps_its_calibration_and_its_int8_variant(tmp_path):
             (EngineOptions(precision="int8"), 0.02),
         ):
             with Ensemble(bundle, options) as ensemble:
-                [answer] = ensemble.predict(picture((140, 125, 100)))
+                [prediction] = ensemble.predict(picture((140, 125, 100)))
                 assert ensemble.runtime.precision == options.precision
-            assert answer.probabilities == pytest.approx(recorded, abs=tolerance)
-            assert answer.prediction_set == ["red"]
+            assert prediction.probabilities == pytest.approx(recorded, abs=tolerance)
+            assert prediction.prediction_set == ["red"]
     registry.add_version(stored)
     assert len(registry.members()) == 2
 
@@ -62,6 +62,21 @@ def test_schema_0003_keeps_its_calibration_and_its_int8_variant(tmp_path):
 def test_a_stored_calibration_of_vote_shares_is_not_passed_off_as_one_of_probabilities(tmp_path):
     _, registry = restore("0003", tmp_path)
     with Ensemble(registry.resolve(Reference("votes")).bundle, REFERENCE_OPTIONS) as ensemble:
-        [answer] = ensemble.predict(picture((140, 125, 100)))
-    assert (answer.label, answer.prediction_set, answer.needs_review) == ("red", None, True)
-    assert answer.confidence == pytest.approx((0.500176 + 0.518) / 2, abs=1e-5)
+        [prediction] = ensemble.predict(picture((140, 125, 100)))
+    assert (prediction.label, prediction.prediction_set, prediction.needs_review) == (
+        "red",
+        None,
+        True,
+    )
+    assert prediction.confidence == pytest.approx((0.500176 + 0.518) / 2, abs=1e-5)
+
+
+def test_the_files_that_a_killed_release_marked_are_collected_unless_in_use(tmp_path):
+    _, registry = restore("0003", tmp_path)
+    store, bundle = registry.home / "store", registry.resolve(Reference("colours")).bundle
+    used, orphan, unmarked = bundle.manifest.members[0].sha256, "a" * 64, "b" * 64
+    for name in (orphan, unmarked, f"{orphan}.doubt", f"{used}.doubt"):
+        (store / name).touch()
+    registry.add_version(bundle)
+    assert [(store / name).exists() for name in (used, orphan, unmarked)] == [True, False, True]
+    assert not list(store.glob("*.doubt"))

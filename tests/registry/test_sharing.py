@@ -105,11 +105,11 @@ def test_int8_needs_its_probes_on_a_new_kind_of_processor(cli, machine, tmp_path
 @pytest.mark.parametrize("store", ["none", "another"])
 def test_a_machine_with_the_wrong_store_changes_nothing(machine, s3, tmp_path, store):
     machine("a").add_version(bundle := colour_bundle(tmp_path))
-    astray = machine("b", store_url=s3.new_store() if store == "another" else None)
+    misconfigured = machine("b", store_url=s3.new_store() if store == "another" else None)
     for attempt in (
-        lambda: astray.add_version(bundle),
-        lambda: astray.delete("colours", force=True),
-        lambda: astray.resolve(COLOURS),
+        lambda: misconfigured.add_version(bundle),
+        lambda: misconfigured.delete("colours", force=True),
+        lambda: misconfigured.resolve(COLOURS),
     ):
         with pytest.raises(StorageError, match="POLYVOTE_STORE_URL"):
             attempt()
@@ -118,8 +118,8 @@ def test_a_machine_with_the_wrong_store_changes_nothing(machine, s3, tmp_path, s
 
 def test_a_store_can_be_corrected_while_empty_and_added_later(machine, s3, home, tmp_path):
     bundle = colour_bundle(tmp_path)
-    (astray := machine("a", store_url=s3.new_store())).add_version(bundle)
-    astray.delete("colours", force=True)
+    (misconfigured := machine("a", store_url=s3.new_store())).add_version(bundle)
+    misconfigured.delete("colours", force=True)
     machine("a", store_url=None).add_version(bundle)
     other = colour_bundle(tmp_path, "other", [3])
     with pytest.raises(StorageError, match="on another machine"):
@@ -127,7 +127,7 @@ def test_a_store_can_be_corrected_while_empty_and_added_later(machine, s3, home,
     machine("a").add_version(other)
     machine("b").resolve(COLOURS).bundle.verify()
     with pytest.raises(StorageError, match="not in the one given"):
-        astray.add_version(other)
+        misconfigured.add_version(other)
 
 
 def test_a_restored_database_costs_no_probes(machine, sharing, postgres, with_probes):
@@ -200,8 +200,9 @@ def test_a_bad_database_url_gets_a_message_without_the_password(cli, url, says):
 
 def test_one_machine_imports_nothing_that_only_several_need():
     script = (
-        "import sys, app.cli, app.server.run, training.pipeline, training.comparison; "
-        "app.settings.Home().registry().check_store(); "
+        "import sys, polyvote.app.cli, polyvote.app.server.run, polyvote.app.settings; "
+        "import polyvote.training.pipeline, polyvote.training.comparison; "
+        "polyvote.app.settings.Home().registry().check_store(); "
         "print({'ray', 'psycopg', 's3fs', 'botocore'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "set()\n"

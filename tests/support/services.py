@@ -146,9 +146,9 @@ class Cluster:
         (own := self._folder / f"node{len(self.nodes)}").mkdir()
         wish = {"folder": str(own), "cores": cores, "pinned_to": pinned_to}
         print(json.dumps(wish), file=self._starter.stdin, flush=True)
-        answer = self._starter.stdout.readline()
-        assert answer, (self._folder / "log").read_text()
-        self.address, raylet = json.loads(answer)
+        line = self._starter.stdout.readline()
+        assert line, (self._folder / "log").read_text()
+        self.address, raylet = json.loads(line)
         self.nodes.append(psutil.Process(raylet))
 
     def processes(self, title, nodes=None):

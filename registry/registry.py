@@ -1,4 +1,4 @@
-"""The registry's operations."""
+"""`Registry`: the operations on versions, aliases and members."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -12,10 +12,9 @@ from polyvote.common.files import hash_bytes, make_home
 from polyvote.common.records import LIVE, Reference, check_alias
 from polyvote.models.manifest import Bundle, Manifest, Member
 from polyvote.models.variants import Variant
-from polyvote.registry import queries, rows, work_folders
-from polyvote.registry.backends import Postgres, Sqlite
-from polyvote.registry.database import Database, storage_errors
-from polyvote.registry.rows import EnsembleEntry
+from polyvote.registry import queries, work_folders
+from polyvote.registry.database import Database, Postgres, Sqlite, storage_errors
+from polyvote.registry.queries import EnsembleEntry
 from polyvote.registry.storage import NOT_SHARED, Sharing, Storage
 from polyvote.registry.tables import (
     AliasRow,
@@ -52,7 +51,7 @@ class Registry:
         self._storage = Storage(home, self._database, sharing)
         self.tidy_cache()
         work_folders.remove_abandoned_scratch(home)
-        self._storage.set_space_aside()
+        self._storage.ensure_reserve()
 
     @contextmanager
     def scratch(self) -> Iterator[Path]:
@@ -71,16 +70,16 @@ class Registry:
     # Versions
 
     def names(self) -> list[str]:
-        with self._database.reading() as session:
+        with self._database.read_session() as session:
             return queries.ensemble_names(session)
 
     def describe(self, name: str) -> EnsembleEntry:
-        with self._database.reading() as session:
-            return rows.read_entry(session, name)
+        with self._database.read_session() as session:
+            return queries.read_entry(session, name)
 
     def describe_all(self) -> list[EnsembleEntry]:
-        with self._database.reading() as session:
-            return [rows.read_entry(session, name) for name in queries.ensemble_names(session)]
+        with self._database.read_session() as session:
+            return [queries.read_entry(session, name) for name in queries.ensemble_names(session)]
 
     def resolve(self, reference: Reference) -> StoredVersion:
         """A version, with its files on this machine."""
@@ -93,24 +92,24 @@ class Registry:
 
     def look_up(self, reference: Reference) -> StoredVersion:
         """A version, whose files may have yet to be fetched."""
-        with self._database.reading() as session:
+        with self._database.read_session() as session:
             row = queries.find_version(session, reference)
-            variants = {each.precision: rows.read_variant(each) for each in row.variants}
-            bundle = self._storage.bundle(rows.read_manifest(row), row.probes, variants)
+            variants = {each.precision: queries.read_variant(each) for each in row.variants}
+            bundle = self._storage.bundle(queries.read_manifest(row), row.probes, variants)
             return StoredVersion(row.id, _key(row.id, row.manifest), bundle)
 
     def version_ids(self) -> dict[Reference, int]:
         """What every version number and alias stands for, without reading any manifest."""
         numbers = select(EnsembleRow.name, VersionRow.number, VersionRow.id).join(VersionRow)
         aliases = select(EnsembleRow.name, AliasRow.name, AliasRow.version_id).join(AliasRow)
-        with self._database.reading() as session:
+        with self._database.read_session() as session:
             found = [*session.execute(numbers), *session.execute(aliases)]
         return {Reference(name, target): version_id for name, target, version_id in found}
 
     def version_keys(self, ids: Collection[int]) -> dict[int, str]:
         """The keys of those of these versions that exist. No other manifest is read."""
         query = select(VersionRow.id, VersionRow.manifest).where(VersionRow.id.in_(ids))
-        with self._database.reading() as session:
+        with self._database.read_session() as session:
             return {each: _key(each, manifest) for each, manifest in session.execute(query)}
 
     def add_version(
@@ -120,16 +119,16 @@ class Registry:
 
         One that is no better than guessing never does, and does not count as the first.
         """
-        with self._storage.changing():
+        with self._storage.write_lock():
             probes = self._storage.put_version(bundle)
-            with self._database.writing() as session:
-                ensemble = rows.ensure_ensemble(session, bundle.manifest.name)
+            with self._database.write_session() as session:
+                ensemble = queries.ensure_ensemble(session, bundle.manifest.name)
                 was_live = any(m.alias == LIVE for m in queries.alias_moves(session, ensemble))
                 first = not (was_live and queries.version_numbers(session, ensemble))
                 ensemble.last_version += 1
                 manifest = bundle.manifest.model_copy(update={"version": ensemble.last_version})
                 members = {
-                    member.id: rows.ensure_member(session, member) for member in manifest.members
+                    member.id: queries.ensure_member(session, member) for member in manifest.members
                 }
                 version = VersionRow(
                     ensemble_id=ensemble.id,
@@ -141,25 +140,25 @@ class Registry:
                 session.add(version)
                 session.flush()
                 for variant in bundle.variants.values():
-                    rows.set_variant(session, version, variant)
+                    queries.set_variant(session, version, variant)
                 if (first or promote) and not manifest.guesses:
-                    rows.move_alias(session, version, LIVE, rollback=False)
-                rows.remember_placements(session, ensemble, placements or {})
+                    queries.move_alias(session, version, LIVE, rollback=False)
+                queries.save_placements(session, ensemble, placements or {})
         return manifest
 
     def attach(self, version_id: int, variant: Variant, files: Mapping[str, Path]) -> None:
         """Give a version a variant, in place of any that it had of that precision."""
-        with self._storage.changing():
+        with self._storage.write_lock():
             self._storage.put_variant(variant, files)
-            with self._database.writing() as session:
+            with self._database.write_session() as session:
                 if not (version := session.get(VersionRow, version_id)):
                     raise NotFoundError("the version has been deleted meanwhile")
-                self._storage.doubt_variants(session, version)
-                rows.set_variant(session, version, variant)
+                self._storage.mark_variants_for_gc(session, version)
+                queries.set_variant(session, version, variant)
 
     def placements(self, name: str) -> dict[str, str]:
         """The split that each image had when this name was last trained on it, by file hash."""
-        with self._database.reading() as session:
+        with self._database.read_session() as session:
             return queries.placements(session, name)
 
     def delete(self, name: str, number: int | None = None, *, force: bool = False) -> None:
@@ -177,7 +176,7 @@ class Registry:
             return work_folders.remove_abandoned_runs(self.home, name)
 
     def _delete_versions(self, name: str, number: int | None, force: bool) -> None:
-        with self._storage.changing(deleting=True), self._database.writing() as session:
+        with self._storage.write_lock(deleting=True), self._database.write_session() as session:
             ensemble = queries.find_ensemble(session, name)
             numbers = queries.version_numbers(session, ensemble)
             chosen = numbers if number is None else [number]
@@ -189,7 +188,7 @@ class Registry:
                         f"{name}@{target} is in use as {name}@{alias}; deleting {what} needs force"
                     )
             for version in versions:
-                self._storage.doubt_version(session, version)
+                self._storage.mark_version_for_gc(session, version)
                 session.delete(version)
             session.flush()
             if number is None:
@@ -214,12 +213,12 @@ class Registry:
 
         A `rollback` is also refused unless `number` is still the version to go back to.
         """
-        with self._database.writing() as session:
+        with self._database.write_session() as session:
             queries.expect_alias(session, name, alias, expected)
             if rollback and queries.rollback_target(session, name, alias) != number:
                 raise ConflictError(f"{name}@{alias} has moved meanwhile; it was not rolled back")
             version = queries.find_version(session, Reference(name, number))
-            rows.move_alias(session, version, check_alias(alias), rollback=rollback)
+            queries.move_alias(session, version, check_alias(alias), rollback=rollback)
 
     def promote(self, version: Manifest) -> None:
         """Make a version live, unless it is, or is no better than guessing."""
@@ -230,44 +229,46 @@ class Registry:
     def remove_alias(self, name: str, alias: str) -> None:
         if check_alias(alias) == LIVE:
             raise ConflictError(f"{name}@{LIVE} can be moved, but not removed")
-        with self._database.writing() as session:
+        with self._database.write_session() as session:
             version = queries.find_version(session, Reference(name, alias))
             session.execute(delete(AliasRow).filter_by(ensemble_id=version.ensemble_id, name=alias))
 
     def rollback_target(self, name: str, alias: str = LIVE) -> int:
         """Where the alias stood before its last promotion. Each rollback goes one further back."""
-        with self._database.reading() as session:
+        with self._database.read_session() as session:
             return queries.rollback_target(session, name, alias)
 
     def expect_alias(self, name: str, alias: str, expected: int | None) -> None:
         """Raise now what `move_alias` would, before the work of checking or loading a version."""
-        with self._database.reading() as session:
+        with self._database.read_session() as session:
             queries.expect_alias(session, name, alias, expected)
 
     # Members
 
     def members(self) -> list[Member]:
-        with self._database.reading() as session:
-            return rows.all_members(session)
+        with self._database.read_session() as session:
+            return queries.all_members(session)
 
     def add_member(self, member: Member, path: Path) -> None:
         """Store a network that belongs to no version yet."""
-        with self._storage.changing():
+        with self._storage.write_lock():
             self._storage.files.put(path, member.sha256)
-            with self._database.writing() as session:
-                rows.ensure_member(session, member).standalone = True
+            with self._database.write_session() as session:
+                queries.ensure_member(session, member).standalone = True
 
     def combine(self, name: str, member_ids: Sequence[str], rule: str) -> Bundle:
         """A bundle of registered members, ready for `add_version`."""
-        with self._database.reading() as session:
-            members = [rows.read_member(queries.find_member(session, each)) for each in member_ids]
+        with self._database.read_session() as session:
+            members = [
+                queries.read_member(queries.find_member(session, each)) for each in member_ids
+            ]
         self.fetch(bundle := self._storage.bundle(Manifest.of(name, members, rule), None, {}))
         return bundle
 
     def delete_member(self, member_id: str) -> None:
-        with self._storage.changing(deleting=True), self._database.writing() as session:
+        with self._storage.write_lock(deleting=True), self._database.write_session() as session:
             member = queries.find_member(session, member_id)
             if session.scalar(select(memberships).filter_by(member_id=member_id).limit(1)):
                 raise ConflictError(f"member {member_id} belongs to a version; delete that first")
-            self._storage.files.doubt(rows.read_member(member).digests)
+            self._storage.files.mark_for_gc(queries.read_member(member).digests)
             session.delete(member)
