@@ -61,17 +61,17 @@ def run_isolated(
     except subprocess.TimeoutExpired as error:
         raise CrashError(f"it took longer than {timeout_s:g} s") from error
     if child.returncode:
-        last_words = child.stderr.decode(errors="replace").strip().rpartition("\n")[2]
-        raise CrashError(f"it ended with status {child.returncode}: {last_words[:300]}")
+        last_line = child.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+        raise CrashError(f"it ended with status {child.returncode}: {last_line[:300]}")
     outcome = pickle.loads(child.stdout)
     if isinstance(outcome, PolyvoteError):
         raise outcome
     return cast(Result, outcome)
 
 
-def _serve_one_call() -> None:
-    # Native libraries may print, so the answer gets standard output to itself.
-    answer = os.fdopen(os.dup(1), "wb")
+def _child_main() -> None:
+    # Native libraries may print, so the result gets standard output to itself.
+    result_pipe = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
     call, timeout_s, max_memory_bytes = pickle.load(sys.stdin.buffer)
     faulthandler.dump_traceback_later(timeout_s + 1, exit=True)  # in case the parent is killed
@@ -85,9 +85,9 @@ def _serve_one_call() -> None:
         outcome = call()
     except PolyvoteError as error:
         outcome = error
-    with answer:
-        pickle.dump(outcome, answer)
+    with result_pipe:
+        pickle.dump(outcome, result_pipe)
 
 
 if __name__ == "__main__":
-    _serve_one_call()
+    _child_main()

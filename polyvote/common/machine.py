@@ -75,13 +75,13 @@ def processor() -> str:
     if platform.system() == "Linux":
         lines = CPUINFO.read_text().splitlines() if CPUINFO.exists() else []
         fields = "model name", "flags", "CPU implementer", "CPU part", "Features"
-        facts = sorted({line for line in lines if line.startswith(fields)})
+        details = sorted({line for line in lines if line.startswith(fields)})
     else:
         import numpy as np  # not above: its BLAS reads the thread settings as it is imported
 
         extensions = np.show_config(mode="dicts")["SIMD Extensions"].get("found", [])
-        facts = [f"model name: {_model_name()}", f"flags: {' '.join(extensions)}"]
-    return "\n".join([platform.machine(), *facts])
+        details = [f"model name: {_model_name()}", f"flags: {' '.join(extensions)}"]
+    return "\n".join([platform.machine(), *details])
 
 
 def _model_name() -> str:

@@ -32,14 +32,20 @@ class Finding(Record):
 
 def diagnose(device: str = "auto") -> list[Finding]:
     findings = []
-    for name, place in (key for key in ENGINES if device in ("auto", key[1])):
-        if not ENGINES[name, place].automatic:
+    for name, engine_device in (key for key in ENGINES if device in ("auto", key[1])):
+        if not ENGINES[name, engine_device].automatic:
             continue
         try:
-            working = run_isolated(functools.partial(_try_engine, name, place), timeout_s=120)
-            findings.append(Finding(engine=name, device=place, works=True, precisions=working))
+            working = run_isolated(
+                functools.partial(_try_engine, name, engine_device), timeout_s=120
+            )
+            findings.append(
+                Finding(engine=name, device=engine_device, works=True, precisions=working)
+            )
         except (EngineError, CrashError) as error:
-            findings.append(Finding(engine=name, device=place, works=False, problem=str(error)))
+            findings.append(
+                Finding(engine=name, device=engine_device, works=False, problem=str(error))
+            )
     return findings
 
 
@@ -51,14 +57,16 @@ def require_device(device: str) -> None:
 
 
 def _try_engine(name: str, device: str) -> tuple[str, ...]:
-    """The engine's precisions, once each has given the answer that NumPy gives."""
+    """The engine's precisions, once each has given the result that NumPy gives."""
     engine = ENGINES[name, device]
     precisions = engine.precisions()
     random = np.random.default_rng(0)
     # Whole steps, which every precision holds exactly.
     weights = random.integers(-16, 16, (_CLASSES, 3, 1, 1)).astype(np.float32) * _STEP
     pixels = random.integers(0, 32, (2, _SIDE, _SIDE, 3), np.uint8)
-    way = Preprocessing(height=_SIDE, width=_SIDE, mean=(0, 0, 0), std=(1 / 255 / _STEP,) * 3)
+    preprocessing = Preprocessing(
+        height=_SIDE, width=_SIDE, mean=(0, 0, 0), std=(1 / 255 / _STEP,) * 3
+    )
     expected = (_STEP * pixels @ weights[..., 0, 0].T).clip(0).mean(axis=(1, 2))
     with tempfile.TemporaryDirectory() as folder:
         for precision in precisions:
@@ -66,7 +74,7 @@ def _try_engine(name: str, device: str) -> tuple[str, ...]:
                 _small_model(weights, int8=precision == "int8"), path := Path(folder, "small")
             )
             digest, labels = hash_file(path), tuple(map(str, range(_CLASSES)))
-            member = Member(name="small", sha256=digest, labels=labels, preprocessing=way)
+            member = Member(name="small", sha256=digest, labels=labels, preprocessing=preprocessing)
             bundle = Bundle(Manifest.of("small", [member]), {digest: path})
             plan = engine.plans(precision, cores=1, members=1)[0]
             require_parity(bundle.manifest, softmax(expected)[None], answers(bundle, plan, pixels))

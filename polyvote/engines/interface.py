@@ -1,48 +1,40 @@
 """What an engine is: something that loads ONNX members and runs batches through them."""
 
-import functools
-from collections.abc import Mapping, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol, Self
 
 from numpy.typing import NDArray
+from pydantic import Field
 
 from polyvote.common.arrays import Floats, Pixels
 from polyvote.common.files import hash_bytes
 from polyvote.common.machine import processor
 from polyvote.common.records import Record
-from polyvote.engines.gpu.tensorrt import system_tensorrt
 from polyvote.images.preprocessing import Preprocessing
 
-_PACKAGES = (
-    "polyvote",
-    "onnxruntime",
-    "onnxruntime-gpu",
-    "openvino",
-    "tensorrt-cu13-libs",  # the library itself, which `tensorrt` only depends on
-    "tensorrt-cu12-libs",
-    "torch",
-)
-
 Inputs = Mapping[Preprocessing, NDArray[Any]]
-"""The same images, staged once for each way of reading them."""
+"""The same images, once for each preprocessing that the members use."""
 
 
 class Plan(Record):
-    """One way to run an ensemble on this machine."""
+    """An engine, a device, a precision and a thread layout to run an ensemble with."""
 
     engine: str
     device: str
     precision: str
     workers: int
-    """Calls that run side by side."""
+    """Calls to the session that may be in progress at once."""
     threads: int
     """Cores that each of them is split across."""
+    input_buffers: int = Field(default=1, exclude_if=lambda count: count == 1)
+    """Workers that share one device. One of them computes, while the others upload."""
 
     @classmethod
-    def side_by_side(
+    def for_cores(
         cls, engine: str, device: str, precision: str, *, cores: int, members: int
     ) -> Self:
         """A core for each member. Members are split only over the cores that are left."""
@@ -54,16 +46,20 @@ class Plan(Record):
 
     @classmethod
     def reference(cls, *, cores: int, members: int) -> Self:
-        """The float32 plan whose answers every other must match."""
-        return cls.side_by_side("onnxruntime", "cpu", "fp32", cores=cores, members=members)
+        """The float32 plan whose results every other must match."""
+        return cls.for_cores("onnxruntime", "cpu", "fp32", cores=cores, members=members)
 
     @property
     def is_reference(self) -> bool:
         return (self.engine, self.device, self.precision) == ("onnxruntime", "cpu", "fp32")
 
+    @property
+    def concurrent_members(self) -> int:
+        """How many members' run times overlap when every worker is busy."""
+        return self.workers // self.input_buffers
+
     def __str__(self) -> str:
-        layout = f" ({self.workers} at a time, {self.threads} thread(s) each)"
-        return f"{self.engine} {self.precision} on {self.device}" + layout * (self.device == "cpu")
+        return f"{self.engine} {self.precision} on {self.device}"
 
 
 @dataclass(frozen=True)
@@ -90,43 +86,75 @@ class Session(Protocol):
 
     batch_size: int
     """Past this, a larger batch gains nothing."""
-    together: bool
-    """Whether one call should ask all the members, or each should have a call of its own."""
+    groups_members: bool
+    """Whether one call should run all the members, or each should have a call of its own."""
+    min_early_exit_images: int
+    """On fewer images, running every member at once is quicker than stopping early."""
 
-    def stage(self, pixels: Pixels, preprocessing: Preprocessing) -> NDArray[Any]:
+    def preprocess(self, pixels: Pixels, preprocessing: Preprocessing) -> NDArray[Any]:
         """What is done once to a batch, however many members read it."""
 
-    def pieces(self, images: int, calls_each: int) -> list[slice]:
-        """Cut a batch into the sizes that run best."""
+    def split_batch(self, images: int, calls_each: int) -> list[slice]:
+        """Cut a batch into the sizes that run best. Each slice will get `calls_each` calls."""
 
-    def ask(self, members: Sequence[int], inputs: Inputs) -> list[Output]: ...
+    def run(self, members: Sequence[int], inputs: Inputs) -> list[Output]: ...
 
     def close(self) -> None: ...
 
 
-class Engine(Protocol):
-    @property
-    def name(self) -> str: ...
+class Engine(ABC):
+    """All that the rest of Polyvote knows about an engine. The defaults suit one for the CPU."""
 
-    @property
-    def device(self) -> str: ...
+    name: str
+    """What `--engine` calls it. Engines for different devices may share a name."""
+    device: str = "cpu"
+    packages: tuple[str, ...] = ()
+    """The pip distributions that it runs on. After an upgrade of one, it is checked again."""
+    automatic: bool = True
+    """False if it is tried only when it is named."""
+    compiles_slowly: bool = False
+    """If so, it gets more time, and what it compiles in the benchmark is kept."""
+    benchmark_batch_size: int = 2
+    parity_batch_sizes: tuple[int, ...] = ()
+    """Batch sizes that have kernels of their own, so that each must be checked."""
 
-    @property
-    def automatic(self) -> bool:
-        """False if `auto` should not spend a trial on it."""
-
+    @abstractmethod
     def precisions(self) -> tuple[str, ...]:
         """What it can run here. Raises `EngineError`, saying why, if that is nothing."""
 
+    @abstractmethod
     def plans(self, precision: str, *, cores: int, members: int) -> list[Plan]:
         """The layouts that are worth timing, the likeliest first."""
 
-    def assemble(self, specs: Sequence[MemberSpec], plan: Plan) -> Session:
+    @abstractmethod
+    def create_session(self, specs: Sequence[MemberSpec], plan: Plan) -> Session:
         """Raises `LoadError`."""
 
+    def require_hardware(self) -> None:  # noqa: B027 (every machine has a CPU)
+        """Raise `EngineError` if this machine has no device of its kind."""
 
-@functools.cache
+    def driver_key(self) -> str | None:
+        """Changes with the devices and their driver. None without one. Starts no device."""
+        return ""
+
+    def library_versions(self) -> list[str]:
+        """Found without loading any library."""
+        return _installed(self.packages)
+
+
+def library_key(engines: Iterable[Engine]) -> str:
+    """Changes with the processor and these engines' releases, which decide the kernels that run."""
+    versions = {version for engine in engines for version in engine.library_versions()}
+    return hash_bytes(repr((processor(), _installed(["polyvote"]), sorted(versions))).encode())[:16]
+
+
+def _installed(packages: Iterable[str]) -> list[str]:
+    return [
+        f"{name} {each.version}" for name in packages for each in metadata.distributions(name=name)
+    ]
+
+
 def machine_key() -> str:
-    """Changes with the processor and the engines' releases, which decide the kernels that run."""
-    found = [[each.version for each in metadata.distributions(name=name)] for name in _PACKAGES]
-    return hash_bytes(repr((processor(), found, system_tensorrt())).encode())[:16]
+    from polyvote import engines
+
+    return engines.machine_key()

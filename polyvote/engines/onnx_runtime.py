@@ -11,6 +11,7 @@ from polyvote.engines.side_by_side import CpuEngine, ModelConfig, Runner
 
 class OnnxRuntimeCpu(CpuEngine):
     name = "onnxruntime"
+    packages = "onnxruntime", "onnxruntime-gpu"
 
     def precisions(self) -> tuple[str, ...]:
         library()

@@ -1,7 +1,7 @@
 """How the CPU engines run an ensemble: a core for each member, and a call for each few images."""
 
 import math
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ from pathlib import Path
 from polyvote.common.arrays import Floats, Pixels
 from polyvote.common.errors import LoadError
 from polyvote.common.machine import Stopwatch
-from polyvote.engines.interface import Inputs, MemberSpec, Output, Plan, Session
+from polyvote.engines.interface import Engine, Inputs, MemberSpec, Output, Plan, Session
 from polyvote.images.preprocessing import Preprocessing
 
 Runner = Callable[[Floats], Floats]
@@ -33,24 +33,23 @@ class ModelConfig:
     cache: Path | None = None
 
 
-class CpuEngine(ABC):
-    name: str
-    device = "cpu"
-    automatic = True
+class CpuEngine(Engine):
+    """A subclass gives its `name`, `packages` and `precisions`, and loads one model."""
 
     @abstractmethod
     def load(self, config: ModelConfig, plan: Plan) -> Runner: ...
 
     def plans(self, precision: str, *, cores: int, members: int) -> list[Plan]:
-        layout = partial(Plan.side_by_side, self.name, self.device, precision, cores=cores)
+        layout = partial(Plan.for_cores, self.name, self.device, precision, cores=cores)
         return [layout(members=members), layout(members=1)]
 
-    def assemble(self, specs: Sequence[MemberSpec], plan: Plan) -> Session:
-        return _SideBySide(self, specs, plan)
+    def create_session(self, specs: Sequence[MemberSpec], plan: Plan) -> Session:
+        return _CpuSession(self, specs, plan)
 
 
-class _SideBySide:
-    together = False
+class _CpuSession:
+    groups_members = False
+    min_early_exit_images = 1
 
     def __init__(self, engine: CpuEngine, specs: Sequence[MemberSpec], plan: Plan) -> None:
         self._engine, self._specs, self._plan = engine, specs, plan
@@ -72,16 +71,16 @@ class _SideBySide:
         except Exception as error:  # the engines' errors share no narrower base
             raise LoadError(f"{self._plan} cannot load member {spec.name}: {error}") from error
 
-    def stage(self, pixels: Pixels, preprocessing: Preprocessing) -> Floats:
+    def preprocess(self, pixels: Pixels, preprocessing: Preprocessing) -> Floats:
         return preprocessing.normalise(pixels)
 
-    def pieces(self, images: int, calls_each: int) -> list[slice]:
+    def split_batch(self, images: int, calls_each: int) -> list[slice]:
         """No call is too large, and every worker gets as many calls."""
         balanced = self._plan.workers // math.gcd(self._plan.workers, calls_each)
         count = min(images, balanced * math.ceil(images / self._images_per_call / balanced))
         return [slice(images * n // count, images * (n + 1) // count) for n in range(count)]
 
-    def ask(self, members: Sequence[int], inputs: Inputs) -> list[Output]:
+    def run(self, members: Sequence[int], inputs: Inputs) -> list[Output]:
         outputs = []
         for index in members:
             stopwatch = Stopwatch()

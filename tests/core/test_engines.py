@@ -1,27 +1,40 @@
 import functools
+import json
 import math
 import os
+import shutil
+import subprocess
 import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import onnxruntime
 import pytest
 
+import polyvote
 from polyvote import Ensemble
 from polyvote.common import machine
 from polyvote.common.concurrency import CrashError, run_isolated
-from polyvote.common.errors import EngineError
+from polyvote.common.errors import EngineError, InvalidInputError
 from polyvote.common.options import EngineOptions
 from polyvote.engines import ENGINES, ModelConfig, Plan
-from polyvote.engines.choice import choose_plan
+from polyvote.engines.choice import benchmark_engines, choose_plan
 from polyvote.engines.gpu.devices import gpu_names
 from polyvote.engines.pool import MemberPool
 from polyvote.engines.side_by_side import CpuEngine
-from polyvote.engines.trial import run_trial
-from tests.support.models import SIDE, colour_bundle, colour_model, slow_bundle
+from polyvote.exchange.exports import write_export
+from tests.support.models import (
+    RED,
+    SIDE,
+    colour_bundle,
+    colour_model,
+    expected,
+    picture,
+    slow_bundle,
+)
 
 needs_no_gpu = pytest.mark.skipif(
     bool(gpu_names()) or "CUDAExecutionProvider" in onnxruntime.get_available_providers(),
@@ -49,29 +62,71 @@ class Shortcut(CpuEngine):
 @pytest.mark.parametrize(("error", "wins"), [(0, True), (0.5, False), (math.nan, False)])
 def test_the_fastest_engine_serves_only_if_it_matches_float32(tmp_path, monkeypatch, error, wins):
     monkeypatch.setitem(ENGINES, ("shortcut", "cpu"), Shortcut(error))
-    choice = run_trial(slow_bundle(tmp_path, gains=[1.0]), EngineOptions(), cores=1)
-    assert (choice.plan.engine == "shortcut") == wins
-    assert (
-        "shortcut fp32 on cpu (1 at a time, 1 thread(s) each) was rejected" in choice.reason
-    ) != wins
+    selection = benchmark_engines(slow_bundle(tmp_path, gains=[1.0]), EngineOptions(), cores=1)
+    assert (selection.plan.engine == "shortcut") == wins
+    assert ("shortcut fp32 on cpu was rejected" in selection.reason) != wins
 
 
-def test_a_choice_is_remembered_for_the_same_members_only(tmp_path, home):
+NEW_ENGINE = """
+from onnx.reference import ReferenceEvaluator
+
+from polyvote.engines.side_by_side import CpuEngine
+
+
+class Evaluator(CpuEngine):
+    name, packages = "evaluator", ("onnx",)
+
+    def precisions(self):
+        return ("fp32",)
+
+    def load(self, config, plan):
+        model = ReferenceEvaluator(str(config.path))
+        return lambda batch: model.run(None, {model.input_names[0]: batch})[0]
+"""
+PREDICT = """
+import json, sys, polyvote
+with polyvote.Ensemble.load("export", engine="evaluator") as ensemble:
+    [prediction] = ensemble.predict(sys.stdin.buffer.read())
+    print(json.dumps([ensemble.runtime.engine, prediction.probabilities]))
+"""
+
+
+def test_a_new_engine_takes_its_own_file_and_an_entry_in_the_table(tmp_path):
+    """In a copy of the core, since the process that selects an engine imports the table anew."""
+    others = shutil.ignore_patterns("app", "registry", "training")
+    core = shutil.copytree(Path(polyvote.__file__).parent, tmp_path / "polyvote", ignore=others)
+    (core / "engines" / "evaluator.py").write_text(NEW_ENGINE)
+    table = core / "engines" / "__init__.py"
+    imported = "from polyvote.engines.evaluator import Evaluator\n"
+    table.write_text(imported + table.read_text().replace(" INT8,\n", " INT8, Evaluator(),\n"))
+    write_export(colour_bundle(tmp_path, gains=(1, 2)), tmp_path / "export")
+    command = sys.executable, "-c", PREDICT
+    printed = subprocess.check_output(command, input=picture(RED), cwd=tmp_path)
+    assert json.loads(printed) == ["evaluator", pytest.approx(expected(RED, (1, 2)), abs=1e-5)]
+
+
+def test_an_unknown_engine_is_refused_with_the_names_in_the_table(tmp_path, monkeypatch):
+    monkeypatch.setitem(ENGINES, ("shortcut", "cpu"), Shortcut(0))
+    with pytest.raises(InvalidInputError, match=r"no engine 'shortkut'; choose .*, shortcut, "):
+        Ensemble(colour_bundle(tmp_path), EngineOptions(engine="shortkut"))
+
+
+def test_a_selection_is_cached_for_the_same_members_only(tmp_path, home):
     bundle, options = colour_bundle(tmp_path), EngineOptions(device="cpu")
     first = choose_plan(bundle, options, home)
-    [memory] = (home / "cache" / "plans").iterdir()
-    memory.write_text(first.model_copy(update={"reason": "remembered"}).model_dump_json())
-    assert choose_plan(bundle, options, home).reason == "remembered"
-    assert choose_plan(colour_bundle(tmp_path, gains=[3]), options, home).reason != "remembered"
+    [cached] = (home / "cache" / "plans").iterdir()
+    cached.write_text(first.model_copy(update={"reason": "cached"}).model_dump_json())
+    assert choose_plan(bundle, options, home).reason == "cached"
+    assert choose_plan(colour_bundle(tmp_path, gains=[3]), options, home).reason != "cached"
 
 
 @needs_no_gpu
 def test_cuda_fails_loudly_and_auto_says_why_it_took_the_cpu(tmp_path, home):
     with pytest.raises(EngineError, match="no CUDA support"):
         choose_plan(colour_bundle(tmp_path), EngineOptions(device="cuda"), home)
-    choice = choose_plan(colour_bundle(tmp_path), EngineOptions(), home)
-    assert choice.plan.device == "cpu"
-    assert "no NVIDIA GPU" in choice.reason
+    selection = choose_plan(colour_bundle(tmp_path), EngineOptions(), home)
+    assert selection.plan.device == "cpu"
+    assert "no NVIDIA GPU" in selection.reason
 
 
 @needs_no_gpu
@@ -89,6 +144,7 @@ def test_onnx_runtimes_silent_fallback_to_the_cpu_is_caught(tmp_path, monkeypatc
 def test_a_plan_uses_every_core_and_no_more(cores, members, workers, threads):
     plan = Plan.reference(cores=cores, members=members)
     assert (plan.workers, plan.threads) == (workers, threads)
+    assert plan.concurrent_members * plan.threads == cores
 
 
 @pytest.mark.parametrize(
@@ -118,30 +174,30 @@ def test_container_quotas_are_read(tmp_path, files, cores, memory):
         (functools.partial(bytearray, 2 << 30), 60, "MemoryError"),
     ],
 )
-def test_isolation_outlives_a_crash_a_hang_and_greed(call, timeout_s, complaint):
+def test_isolation_outlives_a_crash_a_hang_and_running_out_of_memory(call, timeout_s, complaint):
     with pytest.raises(CrashError, match=complaint):
         run_isolated(call, timeout_s=timeout_s, max_memory_bytes=1 << 30)
 
 
 @needs_no_gpu
 @pytest.mark.filterwarnings("ignore:Specified provider")
-def test_a_remembered_plan_that_no_longer_works_is_chosen_afresh(tmp_path, home):
+def test_a_cached_plan_that_no_longer_works_is_replaced(tmp_path, home):
     bundle = colour_bundle(tmp_path)
-    choice = choose_plan(bundle, EngineOptions(), home)
-    [memory] = (home / "cache" / "plans").iterdir()
-    memory.write_text(choice.model_copy(update={"plan": ON_A_GPU}).model_dump_json())
+    selection = choose_plan(bundle, EngineOptions(), home)
+    [cached] = (home / "cache" / "plans").iterdir()
+    cached.write_text(selection.model_copy(update={"plan": ON_A_GPU}).model_dump_json())
     with Ensemble(bundle, EngineOptions(), home) as ensemble:
         assert ensemble.runtime.device == "cpu"
 
 
 def first_runs_at_once(path):
     sys.setswitchinterval(1e-6)
-    plan = Plan.side_by_side("openvino", "cpu", "fp32", cores=8, members=8)
-    config, together = ModelConfig(path, SIDE, SIDE, max_images=1, streams=1), threading.Barrier(8)
+    plan = Plan.for_cores("openvino", "cpu", "fp32", cores=8, members=8)
+    config, barrier = ModelConfig(path, SIDE, SIDE, max_images=1, streams=1), threading.Barrier(8)
 
     def load_and_run(_):
         run = ENGINES["openvino", "cpu"].load(config, plan)
-        together.wait()
+        barrier.wait()
         return run(np.ones((1, 3, SIDE, SIDE), np.float32)).tolist()
 
     with ThreadPoolExecutor(8) as pool:

@@ -10,8 +10,9 @@ from onnx import TensorProto, helper
 from polyvote.common.errors import EngineError
 from polyvote.common.options import EngineOptions
 from polyvote.engines import ENGINES, Plan
+from polyvote.engines.choice import benchmark_engines
 from polyvote.engines.open_vino import OpenVinoCpu
-from polyvote.engines.trial import answers, measure_parity, run_trial
+from polyvote.engines.trial import answers, measure_parity
 from polyvote.models.gate import choose_probes, save_probes
 from polyvote.models.graph import load_graph
 from polyvote.models.manifest import Manifest
@@ -38,21 +39,23 @@ def with_probes(folder, model, count, spread=60):
 @pytest.mark.usefixtures("rounding")
 def test_auto_tries_bf16_only_with_enough_held_out_images(tmp_path):
     model, options = residual_model(tmp_path / "m.onnx"), EngineOptions(engine="openvino")
-    few = run_trial(with_probes(tmp_path, model, 49), options, cores=1)
-    assert not [plan for plan in few.rates if "bf16" in plan]
+    few = benchmark_engines(with_probes(tmp_path, model, 49), options, cores=1)
+    assert not [plan for plan in few.throughput if "bf16" in plan]
     assert "bf16 must be checked on 50 held-out images, and this version has 49" in few.reason
-    enough = run_trial(with_probes(tmp_path, model, 50), options, cores=1)
-    assert [plan for plan in enough.rates if "bf16" in plan]
+    enough = benchmark_engines(with_probes(tmp_path, model, 50), options, cores=1)
+    assert [plan for plan in enough.throughput if "bf16" in plan]
 
 
 @pytest.mark.usefixtures("rounding")
 def test_bf16_serves_a_robust_member_and_not_one_that_rounding_upsets(tmp_path):
     options = EngineOptions(precision="bf16")
     robust = with_probes(tmp_path, residual_model(tmp_path / "a.onnx"), 60)
-    assert "on 240 images" in run_trial(robust, options, cores=1).reason
+    assert "on 240 images" in benchmark_engines(robust, options, cores=1).reason
+    without_probes = benchmark_engines(dataclasses.replace(robust, probes=None), options, cores=1)
+    assert "only 0 of the originals are held-out images" in without_probes.reason
     touchy = with_probes(tmp_path, residual_model(tmp_path / "b.onnx", gain=3000), 60, spread=2)
     with pytest.raises(EngineError, match="rejected: on 240 images"):
-        run_trial(touchy, options, cores=1)
+        benchmark_engines(touchy, options, cores=1)
 
 
 def test_the_stem_stays_in_float32(tmp_path, monkeypatch):

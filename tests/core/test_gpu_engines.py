@@ -22,15 +22,15 @@ from polyvote import Ensemble
 from polyvote.common.errors import EngineError, LoadError
 from polyvote.common.options import EngineOptions
 from polyvote.engines import ENGINES, MemberSpec, Plan, diagnosis
+from polyvote.engines.choice import benchmark_engines
 from polyvote.engines.gpu import tensorrt
 from polyvote.engines.gpu.devices import Gpu
-from polyvote.engines.gpu.engine import BATCH_SIZES, _PaddedRunner
-from polyvote.engines.gpu.onnx_runtime import BoundOnnxRuntime
+from polyvote.engines.gpu.engine import BATCH_SIZES, ReadWriteLock, _PaddedSession
+from polyvote.engines.gpu.onnx_runtime import OnnxRuntimeGpu, OnnxRuntimeSession
 from polyvote.engines.gpu.pytorch import CompiledPyTorch
-from polyvote.engines.gpu.session import ReadWriteLock
 from polyvote.engines.onnx_runtime import open_session
 from polyvote.engines.pool import MemberPool
-from polyvote.engines.trial import answers, run_trial
+from polyvote.engines.trial import answers
 from polyvote.ensembling.early_exit import EarlyExit
 from polyvote.models.manifest import Bundle, Manifest
 from tests.support.models import colour_model, member_of, residual_model, save_graph, slow_bundle
@@ -43,13 +43,12 @@ H100, B200 = Gpu("NVIDIA H100", (9, 0)), Gpu("NVIDIA B200", (10, 0))
 NO_KERNEL = "no kernel image is available for execution on the device"
 
 
-class SmallGpus(BoundOnnxRuntime):
-    """Each GPU has room for so many members times images. It notes what it is asked to do."""
-
-    automatic = True
+class SmallGpus(OnnxRuntimeGpu):
+    """Each GPU has room for so many members times images. It records what it is asked to do."""
 
     def __init__(self, room=np.inf, message="CUDA failure 2: out of memory"):
-        super().__init__("bound", "cpu")
+        super().__init__("cpu")
+        self.name, self.automatic = "bound", True
         self.room, self.message, self.opened, self.uploads = room, message, {}, []
 
     def open_device(self, specs, sizes, plan, device_id):
@@ -59,11 +58,11 @@ class SmallGpus(BoundOnnxRuntime):
         session = super().open_device(specs, sizes, plan, device_id)
         upload = session.upload
 
-        def noting(buffer_id, size, pixels):
+        def recording(buffer_id, size, pixels):
             self.uploads.append((device_id, size, {each.dtype.name for each in pixels.values()}))
             upload(buffer_id, size, pixels)
 
-        session.upload = noting
+        session.upload = recording
         return session
 
 
@@ -87,17 +86,17 @@ def plan_for(monkeypatch, engine, gpus=1, precision="fp32"):
 
 
 @given(st.integers(1, 600), st.integers(1, len(BATCH_SIZES)))
-def test_pieces_cover_a_batch_with_little_padding(images, count):
+def test_chunks_cover_a_batch_with_little_padding(images, count):
     sizes = BATCH_SIZES[:count]
-    pieces = [range(images)[piece] for piece in _PaddedRunner([], sizes).pieces(images, 1)]
-    assert [index for piece in pieces for index in piece] == list(range(images))
-    padded = sum(min(size for size in sizes if size >= len(piece)) for piece in pieces)
+    chunks = [range(images)[chunk] for chunk in _PaddedSession([], sizes).split_batch(images, 1)]
+    assert [index for chunk in chunks for index in chunk] == list(range(images))
+    padded = sum(min(size for size in sizes if size >= len(chunk)) for chunk in chunks)
     assert padded <= max(images + 7, images / 0.6)
 
 
 @pytest.mark.parametrize(("images", "sizes"), [(1, [1]), (5, [8]), (100, [8, 32, 64])])
 @pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-5), ("fp16", 3e-3)])
-def test_padding_changes_no_answer_and_each_piece_is_uploaded_once(
+def test_padding_changes_no_answer_and_each_chunk_is_uploaded_once(
     bundle, monkeypatch, images, sizes, precision, tolerance
 ):
     plan = plan_for(monkeypatch, engine := SmallGpus(), precision=precision)
@@ -150,9 +149,9 @@ def test_undecided_images_go_on_in_smaller_batches(bundle, monkeypatch):
 
 def test_auto_passes_over_an_engine_that_cannot_load(tmp_path, monkeypatch):
     plan_for(monkeypatch, SmallGpus(room=0))
-    choice = run_trial(slow_bundle(tmp_path), EngineOptions(device="cpu"), cores=1)
-    assert (choice.plan.engine != "bound", choice.settled) == (True, False)
-    assert "do not fit" in choice.reason
+    selection = benchmark_engines(slow_bundle(tmp_path), EngineOptions(device="cpu"), cores=1)
+    assert (selection.plan.engine != "bound", selection.cacheable) == (True, False)
+    assert "do not fit" in selection.reason
 
 
 @pytest.mark.parametrize(
@@ -206,7 +205,7 @@ def test_fp16_leaves_the_stem_in_float32(sensitive_stem, monkeypatch, name):
 
 def test_no_member_runs_on_a_stream_for_uploads(monkeypatch):
     torch = pytest.importorskip("torch")
-    from polyvote.engines.torch_backend import card
+    from polyvote.engines.torch_backend import session
 
     drawn = collections.defaultdict(itertools.count)
 
@@ -221,15 +220,17 @@ def test_no_member_runs_on_a_stream_for_uploads(monkeypatch):
             self.index = next(drawn[self.priority]) % 32
 
     monkeypatch.setattr(torch.cuda, "Stream", Stream)
-    versions = [(card._claim_member_streams(), card._io_streams(torch.cuda)) for _ in range(8)]
+    versions = [
+        (session._reserve_member_streams(), session._io_streams(torch.cuda)) for _ in range(8)
+    ]
     streams = [stream for members, others in versions for stream in (*members, *others)]
     assert len(set(streams)) == len(streams) == 8 * 6
     with pytest.raises(EngineError, match="too many versions"):
-        card._claim_member_streams()
+        session._reserve_member_streams()
 
 
 class FakeCuda:
-    """Notes each model and the providers that are asked for, and then opens it on the CPU."""
+    """Records each model and the providers that are asked for, and then opens it on the CPU."""
 
     def __init__(self, monkeypatch):
         self.gpus, self.failures, self.opened = [T4, H100], {}, []
@@ -240,13 +241,13 @@ class FakeCuda:
         monkeypatch.setattr(onnxruntime.IOBinding, "bind_output", lambda io, x, *_: bind(io, x))
         monkeypatch.setattr(onnxruntime, "preload_dlls", lambda: None)
         monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: [CUDA, CPU])
-        for user in ("cards", "engine", "onnx_runtime"):
+        for user in ("engine", "tensorrt"):
             monkeypatch.setattr(f"{module}.{user}.visible_gpus", lambda: self.gpus)
         monkeypatch.setattr(f"{module}.onnx_runtime.open_session", self.open_session)
-        monkeypatch.setattr(f"{module}.onnx_runtime.load_tensorrt", lambda: self.tensorrt_version)
+        monkeypatch.setattr(f"{module}.tensorrt.load_tensorrt", lambda: self.tensorrt_version)
         monkeypatch.delitem(ENGINES, ("torch", "cuda"))
-        for name in ("onnxruntime", "tensorrt"):
-            monkeypatch.setitem(ENGINES, (name, "cuda"), BoundOnnxRuntime(name, "cuda"))
+        for engine in (OnnxRuntimeGpu("cuda"), tensorrt.TensorRt("cuda")):
+            monkeypatch.setitem(ENGINES, (engine.name, "cuda"), engine)
 
     def open_session(self, model, providers, threads):
         self.opened.append((model, providers))
@@ -293,20 +294,20 @@ def test_a_gpu_without_kernels_is_named_and_auto_uses_the_cpu(
 ):
     cuda.gpus, cuda.failures = [gpu], {gpu: failure}
     cause = f"the installed ONNX Runtime has no kernels for {named}"
-    choice = run_trial(bundle, EngineOptions(engine="onnxruntime"), cores=1)
-    assert (choice.plan.device, choice.settled) == ("cpu", True)
-    assert cause in choice.reason
+    selection = benchmark_engines(bundle, EngineOptions(engine="onnxruntime"), cores=1)
+    assert (selection.plan.device, selection.cacheable) == ("cpu", True)
+    assert cause in selection.reason
     with pytest.raises(EngineError, match=re.escape(cause)):
-        run_trial(bundle, EngineOptions(device="cuda"), cores=1)
+        benchmark_engines(bundle, EngineOptions(device="cuda"), cores=1)
     monkeypatch.setattr(diagnosis, "run_isolated", lambda call, **_: call())
     assert [finding.problem for finding in diagnosis.diagnose("cuda")] == [cause, cause]
 
 
 def test_a_gpu_that_is_only_busy_is_tried_again(bundle, cuda):
     cuda.gpus, cuda.failures = [T4], {T4: "CUDA failure 46: devices are busy or unavailable"}
-    choice = run_trial(bundle, EngineOptions(engine="onnxruntime"), cores=1)
-    assert (choice.plan.device, choice.settled) == ("cpu", False)
-    assert "busy" in choice.reason
+    selection = benchmark_engines(bundle, EngineOptions(engine="onnxruntime"), cores=1)
+    assert (selection.plan.device, selection.cacheable) == ("cpu", False)
+    assert "busy" in selection.reason
 
 
 def test_an_unsupported_gpu_is_left_out_and_the_others_serve(bundle, cuda):
@@ -314,6 +315,24 @@ def test_an_unsupported_gpu_is_left_out_and_the_others_serve(bundle, cuda):
     (plan,) = ENGINES["onnxruntime", "cuda"].plans("fp32", cores=1, members=3)
     found, exact = (answers(bundle, each, PIXELS[:9]) for each in (plan, REFERENCE))
     assert (plan.workers, found) == (2, pytest.approx(exact, abs=1e-5))
+
+
+def test_each_gpu_runs_one_member_at_a_time_however_many_workers_upload(cuda):
+    (plan,) = ENGINES["onnxruntime", "cuda"].plans("fp32", cores=8, members=6)
+    restored = Plan.model_validate_json(plan.model_dump_json())
+    assert restored.workers > restored.concurrent_members == len(cuda.gpus)
+
+
+def test_the_gate_checks_every_batch_size_of_a_gpu(bundle, cuda, monkeypatch):
+    upload, sizes = OnnxRuntimeSession.upload, set()
+
+    def recording(session, buffer_id, size, pixels):
+        sizes.add(size)
+        upload(session, buffer_id, size, pixels)
+
+    monkeypatch.setattr(OnnxRuntimeSession, "upload", recording)
+    benchmark_engines(bundle, EngineOptions("cuda", "fp32", "onnxruntime"), cores=1)
+    assert sizes == set(BATCH_SIZES)
 
 
 def test_pytorch_says_why_it_cannot_use_a_gpu(monkeypatch):
@@ -350,10 +369,10 @@ def test_tensorrt_gets_the_body_with_its_shape_and_no_explicit_profile(cuda, spe
 
 
 def test_warm_up_starts_with_both_ends_of_tensorrts_range(spec):
-    session, runner = Mock(), _PaddedRunner([spec], BATCH_SIZES)
-    runner.load(Mock(return_value=session), [0], shards=1)
-    runner.close()
-    assert [call.args[1] for call in session.warm_up.call_args_list] == [64, 1, 8, 32]
+    device, session = Mock(), _PaddedSession([spec], BATCH_SIZES)
+    session.load(Mock(return_value=device), [0], shards=1)
+    session.close()
+    assert [call.args[1] for call in device.warm_up.call_args_list] == [64, 1, 8, 32]
 
 
 def test_tensorrt_keeps_an_engine_for_all_that_it_depends_on(cuda, spec):

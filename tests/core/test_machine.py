@@ -6,9 +6,9 @@ import subprocess
 import pytest
 
 from polyvote.common import machine
+from polyvote.engines import machine_key
 from polyvote.engines.gpu import devices, tensorrt
 from polyvote.engines.gpu.devices import gpu_key, has_gpu_driver
-from polyvote.engines.interface import machine_key
 
 
 @pytest.fixture

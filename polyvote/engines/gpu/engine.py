@@ -3,29 +3,35 @@
 A change of shape makes cuDNN plan every convolution again, and a CUDA graph allows none at all.
 """
 
+import contextlib
 import gc
 import itertools
 import logging
 import queue
 import re
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+import threading
+from abc import abstractmethod
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
 
 from polyvote.common.arrays import Pixels
 from polyvote.common.errors import EngineError, LoadError
-from polyvote.engines.gpu.devices import INPUT_BUFFERS, visible_gpus
-from polyvote.engines.gpu.session import CAPTURE_LOCK, DeviceSession
-from polyvote.engines.interface import Inputs, MemberSpec, Output, Plan, Session
+from polyvote.engines.gpu.devices import INPUT_BUFFERS, gpu_key, has_gpu_driver, visible_gpus
+from polyvote.engines.interface import Engine, Inputs, MemberSpec, Output, Plan, Session
 from polyvote.images.preprocessing import Preprocessing
+
+if TYPE_CHECKING:
+    from onnx import ModelProto
 
 logger = logging.getLogger(__name__)
 
 BATCH_SIZES = 1, 8, 32, 64
-FREE_IMAGES = 8  # so few images leave most of a GPU idle anyway
+_SMALL_BATCH = 8  # so few images leave most of a GPU idle anyway
 _MIN_FILL = 0.6
 _MIN_CAPABILITY = 7, 5  # of CUDA 13, whose libraries fail in many ways on older GPUs
 _OUT_OF_MEMORY = re.compile(
@@ -37,16 +43,64 @@ _NO_KERNEL = re.compile(
 )
 
 
-class GpuEngine(ABC):
+class DeviceSession(Protocol):
+    """Members loaded on one device. All but `upload` is called from the session's own thread."""
+
+    def warm_up(self, member: int, size: int) -> None:
+        """Run once at that batch size, to choose kernels and allocate memory."""
+
+    def capture(self, member: int, size: int) -> None:
+        """Capture that run as a CUDA graph."""
+
+    def upload(self, buffer_id: int, size: int, pixels: Inputs) -> None:
+        """Copy a batch into one of the input buffers of its size."""
+
+    def compute(self, buffer_id: int, size: int, members: Sequence[int]) -> list[Output]: ...
+
+    def close(self) -> None: ...
+
+
+class ReadWriteLock:
+    """A thread that waits for exclusive use holds back those that come after it."""
+
+    def __init__(self) -> None:
+        self._entry, self._released = threading.Lock(), threading.Condition()
+        self._readers = 0
+
+    @contextlib.contextmanager
+    def shared(self) -> Iterator[None]:
+        with self._entry, self._released:
+            self._readers += 1
+        try:
+            yield
+        finally:
+            with self._released:
+                self._readers -= 1
+                self._released.notify_all()
+
+    @contextlib.contextmanager
+    def exclusive(self) -> Iterator[None]:
+        with self._entry:
+            with self._released:
+                self._released.wait_for(lambda: not self._readers)
+            yield
+
+
+CAPTURE_LOCK = ReadWriteLock()
+"""While one version captures a CUDA graph, another's allocations and copies would be errors."""
+
+
+class GpuEngine(Engine):
+    """A subclass opens a `DeviceSession`. With the device `cpu`, the CPU stands in for a GPU."""
+
     library_name: str
+    compiles_slowly = True
 
-    def __init__(self, name: str, device: str) -> None:
-        self.name, self.device = name, device
+    def __init__(self, device: str) -> None:
+        self.device, self.automatic = device, device == "cuda"
+        if device == "cuda":
+            self.benchmark_batch_size, self.parity_batch_sizes = 32, BATCH_SIZES
         self._has_kernels: dict[int, bool] = {}
-
-    @property
-    def automatic(self) -> bool:
-        return self.device == "cuda"
 
     @abstractmethod
     def run_test_kernel(self, device_id: int) -> None:
@@ -57,10 +111,19 @@ class GpuEngine(ABC):
         self, specs: Sequence[MemberSpec], sizes: Sequence[int], plan: Plan, device_id: int
     ) -> DeviceSession: ...
 
+    def require_hardware(self) -> None:
+        if self.device == "cuda" and not visible_gpus():
+            raise EngineError("no NVIDIA GPU was found")
+
+    def driver_key(self) -> str | None:
+        if self.device != "cuda":
+            return super().driver_key()
+        return gpu_key() if has_gpu_driver() else None
+
     def supported_gpus(self) -> list[int]:
         """The ids of the GPUs that the library has kernels for. Raises `EngineError` if none."""
-        if not (gpus := visible_gpus()):
-            raise EngineError("the driver shows no NVIDIA GPU")
+        self.require_hardware()
+        gpus = visible_gpus()
         for device_id in set(range(len(gpus))) - self._has_kernels.keys():
             try:
                 with CAPTURE_LOCK.shared():
@@ -77,10 +140,14 @@ class GpuEngine(ABC):
 
     def plans(self, precision: str, *, cores: int, members: int) -> list[Plan]:
         devices, threads = (len(self.supported_gpus()), 1) if self.device == "cuda" else (1, cores)
-        layout = {"workers": INPUT_BUFFERS * devices, "threads": threads}
+        layout = {
+            "workers": INPUT_BUFFERS * devices,
+            "threads": threads,
+            "input_buffers": INPUT_BUFFERS,
+        }
         return [Plan(engine=self.name, device=self.device, precision=precision, **layout)]
 
-    def assemble(self, specs: Sequence[MemberSpec], plan: Plan) -> Session:
+    def create_session(self, specs: Sequence[MemberSpec], plan: Plan) -> Session:
         """Each GPU gets every member. Short of memory, batches shrink; then members are sharded."""
         device_ids: Sequence[int] = range(plan.workers // INPUT_BUFFERS)
         if self.device == "cuda":
@@ -90,18 +157,18 @@ class GpuEngine(ABC):
                 raise LoadError(f"{plan} cannot load the members: {error}") from error
         for shards in sorted({1, min(len(device_ids), len(specs))}):
             for count in range(len(BATCH_SIZES), 0, -1):
-                runner = _PaddedRunner(specs, BATCH_SIZES[:count])
+                session = _PaddedSession(specs, BATCH_SIZES[:count])
                 try:
-                    runner.load(partial(self.open_device, plan=plan), device_ids, shards)
+                    session.load(partial(self.open_device, plan=plan), device_ids, shards)
                     if count < len(BATCH_SIZES):
                         logger.warning(
                             "the GPU is short of memory, so batches hold %d images",
                             BATCH_SIZES[count - 1],
                         )
-                    return runner
+                    return session
                 except Exception as error:  # the engines' errors share no narrower base
                     problem = str(error)[:300] if not _OUT_OF_MEMORY.search(str(error)) else None
-                runner.close()  # out here, where no traceback holds the GPU's memory
+                session.close()  # out here, where no traceback holds the GPU's memory
                 if problem is not None:
                     raise LoadError(f"{plan} cannot load the members: {problem}")
         raise LoadError(
@@ -117,10 +184,11 @@ class _Shard:
         self.session: DeviceSession
 
 
-class _PaddedRunner:
+class _PaddedSession:
     """Pads each batch to a fixed size, and runs it on a replica that has a free input buffer."""
 
-    together = True
+    groups_members = True
+    min_early_exit_images = _SMALL_BATCH + 1
 
     def __init__(self, specs: Sequence[MemberSpec], sizes: Sequence[int]) -> None:
         self._specs, self._sizes = specs, sizes
@@ -153,22 +221,22 @@ class _PaddedRunner:
             self._free_buffers.put((replica, buffer_id))
         self.batch_size *= self._free_buffers.qsize()
 
-    def stage(self, pixels: Pixels, preprocessing: Preprocessing) -> Pixels:
+    def preprocess(self, pixels: Pixels, preprocessing: Preprocessing) -> Pixels:
         return pixels  # a quarter the size of floats, and the GPU normalises them
 
-    def pieces(self, images: int, calls_each: int) -> list[slice]:
-        pieces, start = [], 0
+    def split_batch(self, images: int, calls_each: int) -> list[slice]:
+        chunks, start = [], 0
         while left := images - start:
             size = self._size_for(left)
-            if size > FREE_IMAGES and left < _MIN_FILL * size:
+            if size > _SMALL_BATCH and left < _MIN_FILL * size:
                 size = max(each for each in self._sizes if each <= left)
-            pieces.append(slice(start, start := start + min(left, size)))
-        return pieces
+            chunks.append(slice(start, start := start + min(left, size)))
+        return chunks
 
     def _size_for(self, images: int) -> int:
         return next((size for size in self._sizes if size >= images), self._sizes[-1])
 
-    def ask(self, members: Sequence[int], inputs: Inputs) -> list[Output]:
+    def run(self, members: Sequence[int], inputs: Inputs) -> list[Output]:
         images = len(next(iter(inputs.values())))
         size = self._size_for(images)
         padding = (0, size - images), (0, 0), (0, 0), (0, 0)
@@ -199,3 +267,17 @@ class _PaddedRunner:
                     shard.thread.submit(shard.session.close).result()
                 shard.thread.shutdown()
             gc.collect()
+
+
+def split_after_stem(path: Path) -> "tuple[ModelProto | None, ModelProto]":
+    """The stem, if the member has one, and the body. The stem stays in float32 under fp16."""
+    from onnx.shape_inference import infer_shapes
+
+    from polyvote.models.graph import load_graph
+
+    *first, body = load_graph(path).split_at_stem()
+    if not first:
+        return None, body
+    stem = infer_shapes(first[0])
+    body.graph.input[0].CopyFrom(stem.graph.output[0])  # TensorRT needs the shape between them
+    return stem, body

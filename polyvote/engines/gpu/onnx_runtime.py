@@ -1,4 +1,4 @@
-"""ONNX Runtime on CUDA or TensorRT, with every buffer bound on the device."""
+"""ONNX Runtime on CUDA, with I/O binding: every buffer stays on the device."""
 
 import logging
 import warnings
@@ -9,26 +9,25 @@ from typing import Any
 import numpy as np
 
 from polyvote.common.errors import EngineError
-from polyvote.common.files import hash_bytes
 from polyvote.common.machine import Stopwatch
-from polyvote.engines.gpu.devices import INPUT_BUFFERS, visible_gpus
-from polyvote.engines.gpu.engine import GpuEngine
-from polyvote.engines.gpu.session import DeviceSession
-from polyvote.engines.gpu.tensorrt import load_tensorrt
-from polyvote.engines.interface import Inputs, MemberSpec, Output, Plan, machine_key
-from polyvote.engines.onnx_runtime import library, open_session
+from polyvote.engines.gpu.devices import INPUT_BUFFERS
+from polyvote.engines.gpu.engine import DeviceSession, GpuEngine, split_after_stem
+from polyvote.engines.interface import Inputs, MemberSpec, Output, Plan
+from polyvote.engines.onnx_runtime import OnnxRuntimeCpu, library, open_session
 from polyvote.images.preprocessing import Preprocessing
 
 logger = logging.getLogger(__name__)
 
-_CPU, _CUDA, _TENSORRT = (f"{name}ExecutionProvider" for name in ("CPU", "CUDA", "Tensorrt"))
+_CPU, _CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 _NO_GRAPH = -1
 
-_Provider = tuple[str, dict[str, Any]]
+Provider = tuple[str, dict[str, Any]]
 _BoundRun = tuple[Any, Any]  # an InferenceSession and its IOBinding
 
 
-class BoundOnnxRuntime(GpuEngine):
+class OnnxRuntimeGpu(GpuEngine):
+    name = OnnxRuntimeCpu.name
+    packages: tuple[str, ...] = OnnxRuntimeCpu.packages
     library_name = "ONNX Runtime"
 
     def precisions(self) -> tuple[str, ...]:
@@ -39,8 +38,6 @@ class BoundOnnxRuntime(GpuEngine):
                     "install the `gpu` extra in place of `cpu`"
                 )
             self.supported_gpus()
-        if self.name == "tensorrt":
-            load_tensorrt()
         return "fp32", "fp16"
 
     def run_test_kernel(self, device_id: int) -> None:
@@ -48,7 +45,7 @@ class BoundOnnxRuntime(GpuEngine):
 
         library().preload_dlls()  # it does not find pip's CUDA libraries by itself
         model = normalising_model(Preprocessing(height=8, width=8)).SerializeToString()
-        session = _open(model, [_cuda_provider(device_id), (_CPU, {})])
+        session = open_without_fallback(model, [_cuda_provider(device_id), (_CPU, {})])
         session.run(None, {"pixels": np.zeros((1, 8, 8, 3), np.uint8)})
 
     def open_device(
@@ -56,10 +53,10 @@ class BoundOnnxRuntime(GpuEngine):
     ) -> DeviceSession:
         if self.device == "cuda":
             library().preload_dlls()
-        return _OnnxRuntimeSession(specs, sizes, plan, device_id)
+        return OnnxRuntimeSession(specs, sizes, plan, device_id)
 
 
-class _OnnxRuntimeSession:
+class OnnxRuntimeSession:
     """A member is one inference session, or in fp16 two: its float32 stem, and then its body.
 
     TF32 is set for a whole session, and it rounds as coarsely as fp16 does.
@@ -77,7 +74,7 @@ class _OnnxRuntimeSession:
         self._normalised: dict[tuple[Preprocessing, int], Any] = {}
         for preprocessing in dict.fromkeys(spec.preprocessing for spec in specs):
             model = normalising_model(preprocessing).SerializeToString()
-            normaliser = _open(model, self._providers(), plan.threads)
+            normaliser = open_without_fallback(model, self._providers(), plan.threads)
             height, width = preprocessing.height, preprocessing.width
             for size in sizes:
                 floats = self._allocate((size, 3, height, width), np.float32)
@@ -93,14 +90,14 @@ class _OnnxRuntimeSession:
 
     def warm_up(self, member: int, size: int) -> None:
         runs, tensor = [], self._normalised[self._specs[member].preprocessing, size]
-        for stage, session in enumerate(self._members[member]):
+        for part, session in enumerate(self._members[member]):
             first = _bind(session, tensor)
             first.bind_output(session.get_outputs()[0].name, self._plan.device, self._device_id)
             session.run_with_iobinding(first, _run_options(_NO_GRAPH))
             # That run has shown the output's shape. A graph needs it to stay at one address.
             # Members run one at a time, so they can share the stems' large outputs.
             example = first.copy_outputs_to_cpu()[0]
-            if (key := (stage, example.shape, example.dtype)) not in self._outputs:
+            if (key := (part, example.shape, example.dtype)) not in self._outputs:
                 self._outputs[key] = self._allocate(example.shape, example.dtype)
             runs.append((session, _bind(session, tensor, self._outputs[key])))
             tensor = self._outputs[key]
@@ -119,8 +116,14 @@ class _OnnxRuntimeSession:
         return [self._run(member, size) for member in members]
 
     def close(self) -> None:
-        for held in (self._runs, self._normalisers, self._pixels, self._normalised, self._outputs):
-            held.clear()
+        for resources in (
+            self._runs,
+            self._normalisers,
+            self._pixels,
+            self._normalised,
+            self._outputs,
+        ):
+            resources.clear()
         self._members.clear()
 
     def _run(self, member: int, size: int) -> Output:
@@ -134,54 +137,37 @@ class _OnnxRuntimeSession:
         return library().OrtValue.ortvalue_from_numpy(zeros, self._plan.device, self._device_id)
 
     def _open_member(self, spec: MemberSpec) -> list[Any]:
-        from polyvote.engines.gpu.stem import split_after_stem
+        if self._plan.precision != "fp16":
+            return [self._open_body(spec, None)]
+        stem, body = split_after_stem(spec.path)
+        first = (
+            [] if stem is None else [self._open_on_cuda(spec, stem.SerializeToString(), fp16=False)]
+        )
+        return [*first, self._open_body(spec, body)]
 
-        on_tensorrt, fp16 = self._plan.engine == "tensorrt", self._plan.precision == "fp16"
-        sessions = []
-        model: str | bytes = str(spec.path)
-        if fp16:
-            stem, body = split_after_stem(spec.path)
-            if stem is not None:
-                sessions.append(self._open_on_cuda(spec, stem.SerializeToString(), fp16=False))
-            # TensorRT turns layers to fp16 itself.
-            model = (body if on_tensorrt else _to_fp16(body)).SerializeToString()
-        if on_tensorrt:
-            providers = [self._tensorrt_provider(spec), *self._providers()]
-            return [*sessions, _open(model, providers, self._plan.threads)]
-        return [*sessions, self._open_on_cuda(spec, model, fp16=fp16)]
+    def _open_body(self, spec: MemberSpec, body: Any) -> Any:
+        """`body` is the part that runs in fp16. Without one, the whole member runs in float32."""
+        if body is None:
+            return self._open_on_cuda(spec, str(spec.path), fp16=False)
+        return self._open_on_cuda(spec, _to_fp16(body).SerializeToString(), fp16=True)
 
     def _open_on_cuda(self, spec: MemberSpec, model: str | bytes, *, fp16: bool) -> Any:
         try:
-            return _open(model, self._providers(fp16=fp16, cuda_graph=True), self._plan.threads)
+            return open_without_fallback(
+                model, self._providers(fp16=fp16, cuda_graph=True), self._plan.threads
+            )
         except Exception as error:
             if "graph capture" not in str(error):
                 raise
         logger.warning("member %s has nodes that run on the CPU, and so no CUDA graph", spec.name)
-        return _open(model, self._providers(fp16=fp16), self._plan.threads)
+        return open_without_fallback(model, self._providers(fp16=fp16), self._plan.threads)
 
-    def _providers(self, *, fp16: bool = False, cuda_graph: bool = False) -> list[_Provider]:
+    def _providers(self, *, fp16: bool = False, cuda_graph: bool = False) -> list[Provider]:
         cuda = _cuda_provider(self._device_id, fp16=fp16, cuda_graph=cuda_graph)
         return [cuda, (_CPU, {})] if self._plan.device == "cuda" else [(_CPU, {})]
 
-    def _tensorrt_provider(self, spec: MemberSpec) -> _Provider:
-        """With no explicit shape profile: given one, it refuses a graph that it has to partition.
 
-        It takes each partition's range of shapes from the warm-up instead (onnxruntime#17007).
-        """
-        version = load_tensorrt()
-        options: dict[str, Any] = {"trt_fp16_enable": self._plan.precision == "fp16"}
-        if spec.cache:
-            # TensorRT does not notice that a cached engine was built for something else.
-            shape = self._sizes[-1], spec.preprocessing.height, spec.preprocessing.width
-            built_for = options, shape, visible_gpus()[self._device_id], version, machine_key()
-            folder = spec.cache / f"tensorrt-{hash_bytes(repr(built_for).encode())[:16]}"
-            folder.mkdir(parents=True, exist_ok=True)
-            options |= {"trt_engine_cache_enable": True, "trt_engine_cache_path": str(folder)}
-            options |= {"trt_timing_cache_enable": True, "trt_timing_cache_path": str(folder)}
-        return _TENSORRT, options | {"device_id": self._device_id}
-
-
-def _cuda_provider(device_id: int, *, fp16: bool = False, cuda_graph: bool = False) -> _Provider:
+def _cuda_provider(device_id: int, *, fp16: bool = False, cuda_graph: bool = False) -> Provider:
     return _CUDA, {
         "device_id": device_id,
         # "DEFAULT" is cuDNN's slow fallback, whatever its name suggests.
@@ -194,23 +180,24 @@ def _cuda_provider(device_id: int, *, fp16: bool = False, cuda_graph: bool = Fal
     }
 
 
-def _open(model: str | bytes, providers: list[_Provider], threads: int = 1) -> Any:
-    wanted = providers[0][0]
+def open_without_fallback(
+    model: str | bytes, providers: list[Provider], threads: int = 1, *, library_name: str = "CUDA"
+) -> Any:
     session = open_session(model, providers, threads)
     # Where a provider fails to start, ONNX Runtime only logs it and goes on with the next.
-    if session.get_providers()[0] != wanted:
+    if session.get_providers()[0] != providers[0][0]:
         raise EngineError(
-            f"{'TensorRT' if wanted == _TENSORRT else 'CUDA'} did not start; it needs an NVIDIA "
+            f"{library_name} did not start; it needs an NVIDIA "
             "GPU, driver 580 or newer, CUDA 13 and cuDNN 9"
         )
     return session
 
 
-def _bind(session: Any, source: Any, target: Any = None) -> Any:
+def _bind(session: Any, input_value: Any, output_value: Any = None) -> Any:
     binding = session.io_binding()
-    binding.bind_ortvalue_input(session.get_inputs()[0].name, source)
-    if target is not None:
-        binding.bind_ortvalue_output(session.get_outputs()[0].name, target)
+    binding.bind_ortvalue_input(session.get_inputs()[0].name, input_value)
+    if output_value is not None:
+        binding.bind_ortvalue_output(session.get_outputs()[0].name, output_value)
     return binding
 
 

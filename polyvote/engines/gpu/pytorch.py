@@ -5,16 +5,13 @@ from collections.abc import Sequence
 
 from polyvote.common.errors import EngineError
 from polyvote.engines.gpu.devices import visible_gpus
-from polyvote.engines.gpu.engine import GpuEngine
-from polyvote.engines.gpu.session import DeviceSession
+from polyvote.engines.gpu.engine import DeviceSession, GpuEngine
 from polyvote.engines.interface import MemberSpec, Plan
 
 
 class CompiledPyTorch(GpuEngine):
-    library_name = "PyTorch"
-
-    def __init__(self, device: str) -> None:
-        super().__init__("torch", device)
+    name, library_name = "torch", "PyTorch"
+    packages = ("torch",)
 
     def precisions(self) -> tuple[str, ...]:
         if not importlib.util.find_spec("torch"):

@@ -17,8 +17,8 @@ from polyvote.images.preprocessing import Preprocessing
 
 _STREAMS = 4  # small batches fill only part of a GPU, so members overlap
 _POOL_SIZE = 32  # PyTorch hands out this many streams of each priority, and then the same again
-_CLAIMED: weakref.WeakSet[torch.cuda.Stream] = weakref.WeakSet()
-_CLAIM_LOCK = threading.Lock()
+_RESERVED: weakref.WeakSet[torch.cuda.Stream] = weakref.WeakSet()
+_RESERVE_LOCK = threading.Lock()
 
 
 def require_cuda_build() -> None:
@@ -30,14 +30,14 @@ def run_test_kernel(device_id: int) -> None:
     torch.ones(1, device=f"cuda:{device_id}").add_(1).item()
 
 
-def _claim_member_streams() -> list[torch.cuda.Stream]:
+def _reserve_member_streams() -> list[torch.cuda.Stream]:
     """Freeing a graph frees its stream's workspace, so no two versions may share a stream."""
-    with _CLAIM_LOCK:
+    with _RESERVE_LOCK:
         pool = dict.fromkeys(torch.cuda.Stream() for _ in range(_POOL_SIZE))  # type: ignore[no-untyped-call]
-        streams = [stream for stream in pool if stream not in _CLAIMED][:_STREAMS]
+        streams = [stream for stream in pool if stream not in _RESERVED][:_STREAMS]
         if len(streams) < _STREAMS:
             raise EngineError("too many versions are loaded on this GPU")
-        _CLAIMED.update(streams)
+        _RESERVED.update(streams)
     return streams
 
 
@@ -58,7 +58,7 @@ class TorchSession:
         if self._on_gpu:
             torch.cuda.set_device(device)
             torch.backends.cudnn.benchmark = True
-            self._streams = _claim_member_streams()
+            self._streams = _reserve_member_streams()
             # Graphs that share a stream never run at once, so they can share their memory.
             self._pools = [torch.cuda.graph_pool_handle() for _ in range(_STREAMS)]
         self._runtime: Any = torch.get_device_module(device)
@@ -143,9 +143,15 @@ class TorchSession:
         return [start.elapsed_time(end) for start, end in spans]
 
     def close(self) -> None:
-        for held in (self._graphs, self._networks, self._pixels, self._normalised, self._results):
-            held.clear()
+        for resources in (
+            self._graphs,
+            self._networks,
+            self._pixels,
+            self._normalised,
+            self._results,
+        ):
+            resources.clear()
         if self._on_gpu:
-            _CLAIMED.difference_update(self._streams)
+            _RESERVED.difference_update(self._streams)
             gc.collect()  # a translated network refers to itself
             torch.cuda.empty_cache()

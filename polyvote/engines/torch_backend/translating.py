@@ -2,11 +2,12 @@
 
 Only those runs are compiled, and each kind of run once. Compiling whole networks would fuse no
 more, and would take minutes for every member that has its own activations.
+First the graph is rearranged, so that little is left to do between its convolutions.
 """
 
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,9 +18,8 @@ from torch import Tensor, fx
 from torch.fx.experimental import _config as shape_config
 
 from polyvote.common.errors import EngineError
-from polyvote.engines.gpu.stem import split_after_stem
+from polyvote.engines.gpu.engine import split_after_stem
 from polyvote.engines.torch_backend.operators import ELEMENTWISE, OTHERS
-from polyvote.engines.torch_backend.rewriting import defer_biases, fuse_relus
 from polyvote.models.graph import Graph
 
 # Otherwise sizes that happen to be equal at first are compiled as if they always were.
@@ -40,21 +40,21 @@ def translate(path: Path, device: torch.device, dtype: torch.dtype) -> torch.nn.
 
 
 def _translate(model: onnx.ModelProto, device: torch.device, dtype: torch.dtype) -> fx.GraphModule:
-    source = Graph(model)
-    source.nodes = source.needed(source.nodes)
-    if unknown := {node.op_type for node in source.nodes} - ELEMENTWISE.keys() - OTHERS.keys():
+    onnx_graph = Graph(model)
+    onnx_graph.nodes = onnx_graph.needed(onnx_graph.nodes)
+    if unknown := {node.op_type for node in onnx_graph.nodes} - ELEMENTWISE.keys() - OTHERS.keys():
         raise EngineError(f"it has no translation of {', '.join(sorted(unknown))}")
-    fuse_relus(source)
-    defer_biases(source)
-    module, graph, readers = torch.nn.Module(), fx.Graph(), source.readers()
+    _fuse_relus(onnx_graph)
+    _defer_biases(onnx_graph)
+    module, graph, readers = torch.nn.Module(), fx.Graph(), onnx_graph.readers()
     images = graph.call_method("to", (graph.placeholder("images"), dtype))
-    values: dict[str, Any] = {source.inputs[0].name: images, "": None}
+    values: dict[str, Any] = {onnx_graph.inputs[0].name: images, "": None}
     buffers = (f"constant{number}" for number in itertools.count())
 
     def argument(name: str, dtype: torch.dtype) -> Any:
         if name in values:
             return values[name]
-        if (constant := source.constants[name]).dtype.kind != "f":
+        if (constant := onnx_graph.constants[name]).dtype.kind != "f":
             return constant.tolist()
         tensor = torch.tensor(constant, dtype=dtype, device=device)
         if tensor.dim() == 4:
@@ -62,7 +62,9 @@ def _translate(model: onnx.ModelProto, device: torch.device, dtype: torch.dtype)
         module.register_buffer(buffer := next(buffers), tensor)
         return graph.get_attr(buffer)
 
-    for elementwise, group in itertools.groupby(source.nodes, lambda n: n.op_type in ELEMENTWISE):
+    for elementwise, group in itertools.groupby(
+        onnx_graph.nodes, lambda n: n.op_type in ELEMENTWISE
+    ):
         nodes = list(group)
         if not elementwise:
             for node in nodes:
@@ -70,18 +72,20 @@ def _translate(model: onnx.ModelProto, device: torch.device, dtype: torch.dtype)
                 call = graph.call_function(OTHERS[node.op_type], arguments, _attributes(node))
                 values[node.output[0]] = call
             continue
-        made = [node.output[0] for node in nodes]
-        taken = [*dict.fromkeys(n for node in nodes for n in node.input if n and n not in made)]
-        kept = [
+        produced = [node.output[0] for node in nodes]
+        inputs = [
+            *dict.fromkeys(n for node in nodes for n in node.input if n and n not in produced)
+        ]
+        outputs = [
             name
-            for name in made
-            if name in source.outputs or any(n.output[0] not in made for n in readers[name])
+            for name in produced
+            if name in onnx_graph.outputs or any(n.output[0] not in produced for n in readers[name])
         ]
         # Coefficients stay in float32, as does the arithmetic inside a fused kernel.
-        arguments = tuple(argument(name, torch.float32) for name in taken)
-        call = graph.call_function(_kernel_for(nodes, taken, kept, dtype, device), arguments)
-        values |= {name: fx.Proxy(call)[index].node for index, name in enumerate(kept)}  # type: ignore[index]
-    graph.output(values[source.outputs[0]])
+        arguments = tuple(argument(name, torch.float32) for name in inputs)
+        call = graph.call_function(_kernel_for(nodes, inputs, outputs, dtype, device), arguments)
+        values |= {name: fx.Proxy(call)[index].node for index, name in enumerate(outputs)}  # type: ignore[index]
+    graph.output(values[onnx_graph.outputs[0]])
     return fx.GraphModule(module, graph)
 
 
@@ -91,17 +95,17 @@ def _attributes(node: NodeProto) -> dict[str, Any]:
 
 def _kernel_for(
     nodes: Sequence[NodeProto],
-    taken: Sequence[str],
-    kept: Sequence[str],
+    inputs: Sequence[str],
+    outputs: Sequence[str],
     dtype: torch.dtype,
     device: torch.device,
 ) -> Callable[..., tuple[Tensor, ...]]:
-    place = {name: n for n, name in enumerate([*taken, *(node.output[0] for node in nodes)])}
+    position = {name: n for n, name in enumerate([*inputs, *(node.output[0] for node in nodes)])}
     steps = tuple(
-        (node.op_type, tuple(_attributes(node).items()), tuple(map(place.get, node.input)))
+        (node.op_type, tuple(_attributes(node).items()), tuple(map(position.get, node.input)))
         for node in nodes
     )
-    return _compiled(len(taken), steps, tuple(place[name] for name in kept), dtype, device)
+    return _compiled(len(inputs), steps, tuple(position[name] for name in outputs), dtype, device)
 
 
 @functools.cache
@@ -115,10 +119,10 @@ def _compiled(
     """Once for each device, since PyTorch gives up on a function that it has often recompiled."""
     graph = fx.Graph()
     values = [graph.placeholder(f"x{index}") for index in range(inputs)]
-    for op_type, attributes, places in steps:
-        arguments = tuple(None if place is None else values[place] for place in places)
+    for op_type, attributes, positions in steps:
+        arguments = tuple(None if position is None else values[position] for position in positions)
         values.append(graph.call_function(ELEMENTWISE[op_type], arguments, dict(attributes)))
-    graph.output(tuple(graph.call_method("to", (values[place], dtype)) for place in outputs))
+    graph.output(tuple(graph.call_method("to", (values[position], dtype)) for position in outputs))
     module = fx.GraphModule(torch.nn.Module(), graph)
     kernel = torch.compile(module.forward, dynamic=True)
 
@@ -126,3 +130,44 @@ def _compiled(
         return kernel(*tensors)  # type: ignore[no-any-return]
 
     return fused
+
+
+def _fuse_relus(graph: Graph) -> None:
+    """cuDNN runs a convolution, its bias, a shortcut and a ReLU as one kernel."""
+    readers, shapes = graph.readers(), graph.shapes()
+
+    def only_reader(node: NodeProto, op_type: str) -> NodeProto | None:
+        found = readers[node.output[0]]
+        alone = len(found) == 1 and node.output[0] not in graph.outputs
+        return found[0] if alone and found[0].op_type == op_type else None
+
+    fused: dict[str, NodeProto] = {}
+    for convolution in filter(graph.is_dense_convolution, graph.nodes):
+        add = only_reader(convolution, "Add")
+        shortcut = [name for name in add.input if name != convolution.output[0]] if add else []
+        fits = all(shapes.get(name, 0) == shapes.get(convolution.output[0]) for name in shortcut)
+        if fits and (relu := only_reader(add or convolution, "Relu")):
+            inputs = [*convolution.input[:2], graph.add(graph.weights(convolution)[1]), *shortcut]
+            node = helper.make_node("ConvAddRelu" if add else "ConvRelu", inputs, relu.output)
+            node.attribute.extend(convolution.attribute)
+            fused.setdefault(relu.output[0], node)
+    graph.nodes = graph.needed([fused.get(node.output[0], node) for node in graph.nodes])
+
+
+def _defer_biases(graph: Graph) -> None:
+    """A bias costs a pass of its own, unless it joins the elementwise steps that follow."""
+    readers = graph.readers()
+    waiting: dict[str, NodeProto] = {}
+
+    def rearranged() -> Iterator[NodeProto]:
+        for node in graph.nodes:
+            yield from (waiting.pop(name) for name in node.input if name in waiting)
+            name = node.output[0]
+            joins = readers[name] and readers[name][0].op_type in ELEMENTWISE
+            if joins and graph.is_dense_convolution(node) and len(node.input) == 3:
+                bias = graph.add(graph.constants[node.input.pop()][:, None, None])
+                node.output[0] = f"{name}/unbiased"
+                waiting[name] = helper.make_node("Add", [node.output[0], bias], [name])
+            yield node
+
+    graph.nodes = list(rearranged())
