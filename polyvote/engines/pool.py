@@ -5,6 +5,7 @@ import statistics
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from functools import partial
+from itertools import product
 from pathlib import Path
 from typing import NamedTuple
 
@@ -60,7 +61,7 @@ class MemberPool:
         return tuple(preprocessing.resize(pixels) for preprocessing in self.preprocessings)
 
     def run(self, images: Sequence[Prepared], mode: Mode = "full") -> Outputs:
-        session, all_members = self._session, range(len(self._members))
+        session, all_members = self._session, list(range(len(self._members)))
         inputs = {
             preprocessing: session.preprocess(
                 np.stack([image[index] for image in images]), preprocessing
@@ -93,23 +94,13 @@ class MemberPool:
                     break
 
         if mode == "adaptive":
-            self._execute(
-                [
-                    partial(run_with_early_exit, chunk)
-                    for chunk in session.split_batch(len(images), 1)
-                ]
-            )
+            chunks = session.split_batch(len(images), 1)
+            self._execute([partial(run_with_early_exit, chunk) for chunk in chunks])
         else:
-            groups = (
-                [list(all_members)]
-                if session.groups_members
-                else [[index] for index in all_members]
-            )
+            groups = [all_members] if session.groups_members else [[i] for i in all_members]
             # Neighbouring calls go to different members, so they do not wait for one's streams.
-            chunks = session.split_batch(len(images), len(groups))
-            self._execute(
-                [partial(run_members, group, chunk) for chunk in chunks for group in groups]
-            )
+            calls = product(session.split_batch(len(images), len(groups)), groups)
+            self._execute([partial(run_members, group, chunk) for chunk, group in calls])
         member_ms = [0.0] * len(all_members)
         for index, spent_ms in timings:
             member_ms[index] += spent_ms
