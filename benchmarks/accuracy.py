@@ -32,7 +32,7 @@ def main(data, fold, flags, home):
         )
 
     samples = list_samples(data).samples
-    unseen = [sample for sample in samples if sample.fold == fold]
+    held_out = [sample for sample in samples if sample.fold == fold]
     if not Registry(home).names():
         seen = write_csv(home / "seen.csv", (sample for sample in samples if sample.fold != fold))
         polyvote("train", seen, "--name", NAME, *flags)
@@ -40,15 +40,15 @@ def main(data, fold, flags, home):
     name, manifest = entry.name, entry.versions[0]
     epochs = [member.details["epochs"] for member in manifest.members]
     print(f"Trained in {manifest.training.seconds:.0f} s; the members' epochs: {epochs}")
-    evaluated = polyvote("evaluate", name, write_csv(home / "unseen.csv", unseen))
-    offline = polyvote("predict", name, *(sample.path for sample in unseen))["predictions"]
+    evaluated = polyvote("evaluate", name, write_csv(home / "held_out.csv", held_out))
+    offline = polyvote("predict", name, *(sample.path for sample in held_out))["predictions"]
     with serving(home, engine=()) as server:
-        served = [server.predict(s.path.read_bytes()).json()["predictions"][0] for s in unseen]
+        served = [server.predict(s.path.read_bytes()).json()["predictions"][0] for s in held_out]
 
-    right = sum(answer["label"] == s.label for answer, s in zip(served, unseen, strict=True))
+    right = sum(answer["label"] == s.label for answer, s in zip(served, held_out, strict=True))
     same = sum(a["label"] == b["label"] for a, b in zip(served, offline, strict=True))
     members = ", ".join(f"{member['accuracy']:.1%}" for member in evaluated["members"])
-    print(f"Over HTTP: {right} of {len(unseen)} right, {right / len(unseen):.1%}")
+    print(f"Over HTTP: {right} of {len(held_out)} right, {right / len(held_out):.1%}")
     print(f"polyvote evaluate: {evaluated['accuracy']:.1%}; members {members}")
     print(f"Labels that are the same with and without the server: {same}")
 

@@ -15,7 +15,7 @@ from polyvote.common.records import Reference
 from polyvote.engines.choice import REFERENCE_OPTIONS
 from polyvote.inference.ensemble import Ensemble
 from polyvote.registry import Registry
-from polyvote.training.comparison.folds import make_folds
+from polyvote.training.comparison import make_folds
 from polyvote.training.datasets import list_samples
 from tests.support.server import POLYVOTE
 
@@ -64,11 +64,11 @@ def main(given):
     for data in given.data:
         for fold, listing in make_folds(list_samples(data), 5).items():
             seen = [sample for sample in listing.samples if sample.split != "test"]
-            unseen = [sample for sample in listing.samples if sample.split == "test"]
+            held_out = [sample for sample in listing.samples if sample.split == "test"]
             for rival in (given.only or RIVALS) if fold in (given.fold or [fold]) else []:
                 name = f"{data.stem}-{fold}-{rival}"
                 bundle = trained(name, seen, RIVALS[rival], given.keep)
-                pooled[rival].update(test(name, bundle, unseen, given.keep, given.shortcuts))
+                pooled[rival].update(test(name, bundle, held_out, given.keep, given.shortcuts))
     for rival, found in pooled.items():
         print(f"Pooled, {rival}: {dict(found)}")
 

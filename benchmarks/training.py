@@ -12,7 +12,7 @@ from polyvote.common.concurrency import run_isolated
 SIZE, BATCH, WARM_STEPS, STEPS = 224, 30, 2, 4
 
 
-def rate(step_ends):
+def images_per_second(step_ends):
     return BATCH * STEPS / (step_ends[WARM_STEPS + STEPS - 1] - step_ends[WARM_STEPS - 1])
 
 
@@ -39,18 +39,18 @@ def plain_loop(photos):
         ends.append(time.perf_counter())
         if len(ends) == WARM_STEPS + STEPS:
             break
-    return rate(ends)
+    return images_per_second(ends)
 
 
 def polyvote_loop(photos):
     from polyvote.images.preprocessing import Preprocessing
     from polyvote.training.augmentations import augment
+    from polyvote.training.data_loaders import DataLoader
     from polyvote.training.datasets import list_samples, prepare
+    from polyvote.training.datasets.dataset import Subset
     from polyvote.training.hardware import set_up_hardware
-    from polyvote.training.imageset import Subset
-    from polyvote.training.loop.batches import Feed
-    from polyvote.training.loop.epochs import Length, fit
-    from polyvote.training.networks import Blueprint
+    from polyvote.training.loop import Duration, fit
+    from polyvote.training.networks import Backbone
     from polyvote.training.recipes import find_recipe
 
     # The same work as the plain loop's, without the short cuts that `default` takes.
@@ -58,19 +58,19 @@ def polyvote_loop(photos):
     preprocessing = Preprocessing(height=SIZE, width=SIZE)
     with prepare(list_samples(photos), preprocessing, scratch=Path(tempfile.gettempdir())) as data:
         images = Subset(data, data.indices("train")[: BATCH * (WARM_STEPS + STEPS)])
-        feed = Feed(augment(images, recipe.augmentation, seed=0), preprocessing, "cpu")
-        network, _ = Blueprint("resnet50", "imagenet").build(recipe, len(data.labels), seed=0)
+        loader = DataLoader(augment(images, recipe.augmentation, seed=0), preprocessing, "cpu")
+        network, _ = Backbone("resnet50", "imagenet").build(recipe, len(data.labels), seed=0)
         fit(
             network,
-            feed,
-            feed,
+            loader,
+            loader,
             recipe,
             hardware,
-            Length(1),
+            Duration(1),
             0,
             lambda _: ends.append(time.perf_counter()),
         )
-    return rate(ends)
+    return images_per_second(ends)
 
 
 def main(photos, rounds=2):
@@ -80,8 +80,11 @@ def main(photos, rounds=2):
     for _ in range(rounds):
         for name, loop in loops.items():
             found[name].append(run_isolated(functools.partial(loop, photos), timeout_s=900))
-    rates = {name: statistics.median(each) for name, each in found.items()}
+    speeds = {name: statistics.median(each) for name, each in found.items()}
     print_table(
         ["Loop", "Images/s", "Polyvote's lead"],
-        ([name, f"{each:.2f}", f"{rates['Polyvote'] / each:.2f}x"] for name, each in rates.items()),
+        (
+            [name, f"{each:.2f}", f"{speeds['Polyvote'] / each:.2f}x"]
+            for name, each in speeds.items()
+        ),
     )

@@ -1,12 +1,16 @@
-"""Where training runs, and in what precision."""
+"""Where training runs: on which device, on how many cores, and in what precision."""
 
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Literal
 
 import torch
+from torch import nn
 
 from polyvote.common.errors import EngineError
-from polyvote.common.machine import keep_freed_memory, usable_cores
+from polyvote.common.machine import allot, keep_freed_memory, usable_cores
 from polyvote.common.options import Device
 
 
@@ -46,7 +50,7 @@ def set_up_hardware(device: Device) -> Hardware:
 
 
 def _gpu_fault() -> str | None:
-    """PyTorch calls a card available even if it has no kernels for it, so some have to be run."""
+    """PyTorch calls a GPU available even if it has no kernels for it, so some have to be run."""
     if not torch.cuda.is_available():
         return "PyTorch finds no working GPU"
     try:
@@ -57,3 +61,51 @@ def _gpu_fault() -> str | None:
         reason = str(error).strip().partition("\n")[0]
         return f"PyTorch {torch.__version__} cannot run on this GPU ({reason})"
     return None
+
+
+@contextmanager
+def mixed_precision(network: nn.Module, hardware: Hardware) -> Iterator[None]:
+    """Autocast from the second weighted layer that each forward pass calls.
+
+    The stem stays in float32, since its rounding errors reach every other layer.
+    Going by the calls suits any architecture, and nothing stays on the network to be exported.
+    """
+    if hardware.precision == "fp32":
+        yield
+        return
+    layers_called = 0
+
+    def start_pass(*_: object) -> None:
+        nonlocal layers_called
+        layers_called = 0
+        torch.set_autocast_enabled(hardware.device, False)
+
+    def start_layer(*_: object) -> None:
+        nonlocal layers_called
+        layers_called += 1
+        if layers_called == 2:
+            torch.set_autocast_enabled(hardware.device, True)
+
+    with hardware.autocast(), ExitStack() as hooks:
+        hooks.enter_context(network.register_forward_pre_hook(start_pass))
+        for layer in network.modules():
+            if isinstance(layer, nn.Conv2d | nn.Linear):
+                hooks.enter_context(layer.register_forward_pre_hook(start_layer))
+        yield
+
+
+def openmp_threads() -> int | None:
+    """What `OMP_NUM_THREADS` asks for. It may be a list, with a count for each level of nesting."""
+    outermost = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
+    return (int(outermost) or None) if outermost.isdecimal() else None
+
+
+@contextmanager
+def limited_cores(cores: int | None) -> Iterator[None]:
+    """Keep decoding, training and the engines to `cores`, or else to `OMP_NUM_THREADS`."""
+    before = usable_cores()
+    allot(min(before, cores or openmp_threads() or before))
+    try:
+        yield
+    finally:
+        allot(before)

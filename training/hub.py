@@ -18,7 +18,7 @@ from polyvote.images.preprocessing import Preprocessing
 from polyvote.models.gate import synthetic_probes
 from polyvote.models.manifest import Member
 from polyvote.training.export import check_export, export_onnx
-from polyvote.training.networks import Blueprint
+from polyvote.training.networks import Backbone
 from polyvote.training.recipes import Settings
 
 
@@ -26,7 +26,7 @@ def export_from_hub(repository: str, folder: Path) -> Path:
     owner, _, model = repository.partition("/")
     if owner != "timm" or "." not in model:
         raise InvalidInputError("name a timm model with its tag, as in hf:timm/resnet50.a1_in1k")
-    blueprint = Blueprint(model, "imagenet")
+    backbone = Backbone(model, "imagenet")
     about: Any = timm.get_pretrained_cfg(model)
     _, height, width = about.input_size
     subset = infer_imagenet_subset(about.to_dict())
@@ -42,7 +42,7 @@ def export_from_hub(repository: str, folder: Path) -> Path:
         crop_share=None if stretched else about.crop_pct,
     )
     described = Embedded(labels=_labels(ImageNetInfo(subset)), preprocessing=way)
-    network, _ = blueprint.build(Settings(architecture=model, size=height), about.num_classes, 0)
+    network, _ = backbone.build(Settings(architecture=model, size=height), about.num_classes, 0)
     export_onnx(network, described, path := folder / f"{model}.onnx")
 
     files = [as_png(probe) for probe in synthetic_probes(2)]

@@ -1,10 +1,15 @@
-"""Recipes say how the members of an ensemble are trained. They are data: see `recipe_files/`."""
+"""Recipes say how the members of an ensemble are trained. They are data: see `recipe_files/`.
+
+A new setting is a field of `Settings`, which the data loader, the loop and the backbone all get.
+"""
 
 import tomllib
 from collections.abc import Collection
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
+import numpy as np
 from pydantic import (
     AfterValidator,
     Field,
@@ -20,7 +25,7 @@ from polyvote.common.options import MAX_INPUT_SIDE, MAX_MEMBERS
 from polyvote.common.records import Record, validating
 from polyvote.ensembling.fusion import RULES
 from polyvote.training.activations import ACTIVATIONS
-from polyvote.training.augmentations import AUGMENTATIONS
+from polyvote.training.augmentations import AUGMENTATIONS, growth
 from polyvote.training.perturbations import PERTURBATIONS
 
 BUILT_IN = {
@@ -69,6 +74,11 @@ class Settings(Record):
     max_input: PositiveFloat = 255
     perturbation: Annotated[str, _one_of([*PERTURBATIONS, ORIGINAL_PEP, "none"])] = "none"
     copies: Annotated[int, Field(ge=1, le=100)] = 5
+
+
+# Networks that agree in these settings are timed once, and checked once before training.
+AFFECT_SPEED = {"architecture", "weights", "size", "batch_size", "activations", "frozen_stride"}
+AFFECT_FREEZING = {"architecture", "weights", "activations", "frozen_stride", "perturbation"}
 
 
 class Recipe(Settings):
@@ -138,3 +148,72 @@ def _changed(recipe: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
     vary = {key: values for key, values in recipe.get("vary", {}).items() if key not in replaced}
     kept = {key: value for key, value in recipe.items() if key not in dropped}
     return kept | changes | {"vary": vary | more}
+
+
+@dataclass(frozen=True)
+class NetworkSpec:
+    """One network that a recipe asks for."""
+
+    name: str
+    settings: Settings
+    seed: int
+    parent: "NetworkSpec | None" = None
+    """The network of which this is a perturbed copy."""
+    votes: bool = True
+
+    @property
+    def family(self) -> "NetworkSpec":
+        """The member that it is, or is a copy of."""
+        return self.parent or self
+
+    @property
+    def epochs(self) -> int:
+        if self.parent:
+            return int(self.settings.perturbation != ORIGINAL_PEP)
+        return self.settings.epochs
+
+    @property
+    def steps(self) -> int | None:
+        """In place of its epochs."""
+        return None if self.parent else self.settings.steps
+
+    def images_shown(self, train_images: int) -> int:
+        """In all its training."""
+        if self.steps:
+            return self.steps * min(self.settings.batch_size, train_images)
+        return self.passes * train_images
+
+    @property
+    def passes(self) -> int:
+        """How many images it is shown for each one in the training split."""
+        return self.epochs * growth(self.settings.augmentation, self.settings.flips)
+
+
+def plan_networks(recipe: Recipe, seed: int) -> list[NetworkSpec]:
+    """Each member, followed by its copies."""
+    networks = []
+    for index in range(recipe.members):
+        settings, name = recipe.settings_of(index), f"m{index + 1}"
+        # A parent knows nothing of its copies, so recipes that differ only in them share it.
+        plain = Settings(**settings.model_dump(exclude={"perturbation", "copies"}))
+        # The original PEP averages the copies alone.
+        parent = NetworkSpec(
+            name, plain, _seed(seed, index, 0), votes=settings.perturbation != ORIGINAL_PEP
+        )
+        networks.append(parent)
+        if settings.perturbation != "none":
+            networks += [
+                NetworkSpec(
+                    f"{name}-{settings.perturbation}{n}", settings, _seed(seed, index, n), parent
+                )
+                for n in range(1, settings.copies + 1)
+            ]
+    if len(networks) > MAX_MEMBERS:
+        raise InvalidInputError(
+            f"that makes {len(networks):,} networks; the limit is {MAX_MEMBERS:,}"
+        )
+    return networks
+
+
+def _seed(*path: int) -> int:
+    return int(np.random.SeedSequence(path).generate_state(1)[0])

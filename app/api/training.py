@@ -119,7 +119,7 @@ def run_training(data: Path, name: str, options: TrainOptions) -> TrainResult:
         recipe=find_recipe(options.recipe, **options.overrides()),
         seed=options.seed,
         reading=reading,
-        where=options.resources(),
+        resources=options.resources(),
         skip_bad=options.skip_bad,
         promote=options.promote,
         int8=options.int8,

@@ -14,7 +14,7 @@ from polyvote.common.options import Device, setting
 
 if TYPE_CHECKING:
     from polyvote.images import Reading
-    from polyvote.training.scheduling.crew import Where
+    from polyvote.training.scheduling.executor import Resources
 
 RECIPES = "default, re, se, pep, pep-all, stocda, stocda-pep, mixed, or a TOML file."
 AUGMENTATIONS = "none, flips, turns, affine, or app1 to app6."
@@ -97,10 +97,10 @@ class RunOptions:
         None, "For each network on Ray.", min=1, show_default="an equal share of the cluster"
     )
 
-    def resources(self) -> "Where":
-        from polyvote.training.scheduling.crew import Where
+    def resources(self) -> "Resources":
+        from polyvote.training.scheduling.executor import Resources
 
-        return Where(self.device, self.ray, self.ray_cores, self.cores)
+        return Resources(self.device, self.cores, self.ray, self.ray_cores)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -40,14 +40,22 @@ def compare(
     check_report(report)
     require_training()
     from polyvote.training import comparison
-    from polyvote.training.material import Intake
     from polyvote.training.recipes import find_recipe
 
     recipes = [find_recipe(name, **changes.overrides()) for name in recipe]
-    contest = comparison.Contest(data, recipes, folds, fold or [], run.seed, run.resources())
-    how = Intake(loading.reading(), loading.skip_bad, home.folder())
     with ProgressDisplay() as progress:
-        trials = comparison.compare(contest, how, progress)
+        trials = comparison.cross_validate(
+            data,
+            recipes,
+            progress,
+            folds=folds,
+            only_folds=fold or [],
+            seed=run.seed,
+            resources=run.resources(),
+            reading=loading.reading(),
+            skip_bad=loading.skip_bad,
+            home=home.folder(),
+        )
     found = comparison.summarise(trials)
     if as_json:
         print_json(found)

@@ -30,17 +30,17 @@ def demo(settings: ServerSettings, options: EngineOptions, home: Home) -> None:
     require_training()
     from polyvote.app.credentials import credentials_for
     from polyvote.training import pipeline
-    from polyvote.training.digits import write_digits
+    from polyvote.training.datasets.digits import write_digits
     from polyvote.training.recipes import find_recipe
-    from polyvote.training.scheduling.crew import Where
+    from polyvote.training.scheduling.executor import Resources
 
     registry = home.registry()
     data = registry.home / _NAME
     example = write_digits(data)
     if _NAME not in registry.names() or "live" not in registry.describe(_NAME).aliases:
         recipe = find_recipe("default", **_CHANGES)
-        where = Where(options.device, cores=options.cores)
-        job = pipeline.Job(data, _NAME, recipe, where=where, int8=False)
+        resources = Resources(options.device, cores=options.cores)
+        job = pipeline.Job(data, _NAME, recipe, resources=resources, int8=False)
         with ProgressDisplay() as progress:
             report_new_version(registry, pipeline.train(job, registry, progress), as_json=False)
 

@@ -38,14 +38,20 @@ def augment(
     require_training()
     from polyvote.training.augmentations import contact_sheet
     from polyvote.training.datasets import list_samples
-    from polyvote.training.material import Intake, open_material
+    from polyvote.training.datasets.training_data import load_training_data
 
-    how = Intake(loading.reading(), loading.skip_bad, home.folder())
     with (
         ProgressDisplay() as progress,
-        open_material(list_samples(data), {size}, how, progress) as material,
+        load_training_data(
+            list_samples(data),
+            {size},
+            progress,
+            reading=loading.reading(),
+            skip_bad=loading.skip_bad,
+            scratch=home.folder(),
+        ) as loaded,
     ):
-        images = material.images(size, material.parts["train"])
+        images = loaded.images(size, loaded.parts["train"])
         sheet = contact_sheet(images, augmentation, seed=seed, flips=flips)
     with output.open("xb") as file:
         sheet.save(file, "PNG")

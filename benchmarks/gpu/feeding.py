@@ -10,11 +10,10 @@ from PIL import Image
 
 from benchmarks.report import print_table
 from polyvote.common.machine import usable_cores
+from polyvote.training.data_loaders import even_batches, training_loader
 from polyvote.training.hardware import set_up_hardware
-from polyvote.training.loop.batches import even_batches
-from polyvote.training.loop.resident import training_feed
-from polyvote.training.loop.stepping import Stepper
-from polyvote.training.networks import Blueprint
+from polyvote.training.loop import TrainStep
+from polyvote.training.networks import Backbone
 from polyvote.training.recipes import find_recipe
 
 
@@ -27,7 +26,7 @@ class Pictures:
 
 
 def time_training(architecture, preprocessing, device, pixels, epochs):
-    hardware, rates = set_up_hardware(device), {}
+    hardware, speeds = set_up_hardware(device), {}
     for name, recipe in {
         "Plain float32 PyTorch": "re",
         "Polyvote": "re",
@@ -36,18 +35,18 @@ def time_training(architecture, preprocessing, device, pixels, epochs):
         settings = find_recipe(
             recipe, size=preprocessing.height, augmentation="flips", learning_rate=1e-6
         )
-        network, _ = Blueprint(architecture, "none").build(settings, classes=4, seed=0)
+        network, _ = Backbone(architecture, "none").build(settings, classes=4, seed=0)
         ours = name.startswith("Polyvote")
         free_bytes = hardware.free_gpu_bytes() * ours
-        feed = training_feed(Pictures(pixels), settings, preprocessing, device, 0, free_bytes)
-        step = Stepper(network.train(), settings, hardware).step if ours else plain(network, device)
+        loader = training_loader(Pictures(pixels), settings, preprocessing, device, 0, free_bytes)
+        step = TrainStep(network.train(), settings, hardware) if ours else plain(network, device)
         batches = even_batches(np.arange(len(pixels)), settings)
         for rounds in (1, epochs):  # the first warms up
             started = time.perf_counter()
-            [step(*batch, 0) for batch in feed.batches(batches * rounds)][-1].item()
-        rates[name] = epochs * len(pixels) / (time.perf_counter() - started)
-    first = next(iter(rates.values()))
-    rows = ([name, f"{rate:.0f}", f"{rate / first:.2f}x"] for name, rate in rates.items())
+            [step(*batch, 0) for batch in loader.batches(batches * rounds)][-1].item()
+        speeds[name] = epochs * len(pixels) / (time.perf_counter() - started)
+    first = next(iter(speeds.values()))
+    rows = ([name, f"{speed:.0f}", f"{speed / first:.2f}x"] for name, speed in speeds.items())
     print_table([f"Training in {hardware.precision}", "Images/s", "Against plain"], rows)
 
 

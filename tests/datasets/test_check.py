@@ -7,7 +7,7 @@ import tifffile
 from polyvote.common.errors import DataError
 from polyvote.images import Reading
 from polyvote.images.preprocessing import Preprocessing
-from tests.datasets.making import class_sizes, prepared, write_folders, write_image, write_table
+from tests.datasets.builders import class_sizes, prepared, write_folders, write_image, write_table
 
 GOOD = {"train/a": range(10), "train/b": range(10, 20)}
 

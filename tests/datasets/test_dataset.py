@@ -11,7 +11,7 @@ import tifffile
 from polyvote.common.errors import DataError, StorageError
 from polyvote.common.files import hash_file, hash_pixels
 from polyvote.images.preprocessing import Preprocessing
-from tests.datasets.making import open_dataset, pixels_of, prepared, write_folders, write_image
+from tests.datasets.builders import open_dataset, pixels_of, prepared, write_folders, write_image
 
 
 @pytest.fixture
@@ -124,5 +124,6 @@ def test_the_fingerprint_follows_contents(data: Path) -> None:
 
 
 def test_no_training_library_is_imported() -> None:
-    code = "import sys, training.datasets; print({'torch', 'sklearn', 'pandas'} & {*sys.modules})"
+    code = "import sys, polyvote.training.datasets\n"
+    code += "print({'torch', 'sklearn', 'pandas'} & {*sys.modules})"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"

@@ -9,7 +9,7 @@ import pytest
 
 from polyvote.common.errors import DataError, NotFoundError
 from polyvote.training.datasets import find_images, list_samples
-from tests.datasets.making import write_folders, write_image
+from tests.datasets.builders import write_folders, write_image
 
 
 def listed(root: Path) -> list[tuple[str, str, str | None]]:

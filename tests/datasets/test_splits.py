@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from polyvote.common.errors import DataError
 from polyvote.training.datasets import Dataset
-from tests.datasets.making import class_sizes, parts_by_hash, prepared, write_table
+from tests.datasets.builders import class_sizes, parts_by_hash, prepared, write_table
 
 Row = tuple[int, str, str, str]
 

@@ -5,7 +5,7 @@ import pytest
 
 from polyvote.common.errors import DataError
 from polyvote.training.datasets import Sample, list_samples
-from tests.datasets.making import write_image
+from tests.datasets.builders import write_image
 
 PLAIN = "path,label,split,fold,group\nx/1.png,007,train,1,p1\nx/2.png,é,val,2,\n"
 

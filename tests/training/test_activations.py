@@ -15,9 +15,9 @@ from polyvote.common.errors import TrainingError
 from polyvote.engines import ENGINES, ModelConfig
 from polyvote.training.activations import (
     ACTIVATIONS,
-    Factors,
-    Place,
-    parameter_factors,
+    Multipliers,
+    ReluSite,
+    parameter_multipliers,
     replace_activations,
 )
 
@@ -109,7 +109,7 @@ def published(name, layer, x, m):
 
 
 def fresh(name, m=2):
-    return ACTIVATIONS[name](Place(CHANNELS, m, np.random.default_rng(0)))
+    return ACTIVATIONS[name](ReluSite(CHANNELS, m, np.random.default_rng(0)))
 
 
 def trained(name, m=2):
@@ -321,6 +321,6 @@ def test_what_cannot_be_replaced_is_refused(layers, settings, message):
 def test_factors_cover_the_activations_parameters_only(name, expected):
     network = small_network()
     replace_activations(network, 8, pool=[name], seed=0)
-    factors = parameter_factors(network)
-    assert set(factors) == {*network[2].parameters(), *network[5].parameters()}
-    assert list(factors.values()) == [Factors(*each) for each in expected] * 2
+    multipliers = parameter_multipliers(network)
+    assert set(multipliers) == {*network[2].parameters(), *network[5].parameters()}
+    assert list(multipliers.values()) == [Multipliers(*each) for each in expected] * 2

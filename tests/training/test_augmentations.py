@@ -11,7 +11,7 @@ from scipy.ndimage import gaussian_filter
 from sklearn.decomposition import PCA
 
 from polyvote.common.errors import InvalidInputError
-from polyvote.training.augmentations import AUGMENTATIONS, augment, bases, contact_sheet, growth
+from polyvote.training.augmentations import AUGMENTATIONS, augment, contact_sheet, growth, spectral
 
 
 @dataclass
@@ -189,7 +189,7 @@ def test_donors_come_from_the_same_class(name):
 
 
 def test_pca_of_a_large_set_stays_near_its_cap_and_keeps_detail(monkeypatch):
-    monkeypatch.setattr(bases, "MAX_PCA_BYTES", 2 << 20)
+    monkeypatch.setattr(spectral, "MAX_PCA_BYTES", 2 << 20)
     images = noisy(3000, 32, 32)
     tracemalloc.start()
     seen = augment(images, "app4", seed=1)

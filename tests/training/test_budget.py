@@ -5,31 +5,28 @@ from types import SimpleNamespace
 import pytest
 
 from polyvote.app.api import training as api
-from polyvote.training import pipeline, trainer
-from polyvote.training.loop import epochs
-from polyvote.training.loop.stepping import Stepper
-from polyvote.training.plans import plan_networks
-from polyvote.training.recipes import find_recipe
+from polyvote.training import loop, pipeline, trainer
+from polyvote.training.loop import TrainStep
+from polyvote.training.recipes import find_recipe, plan_networks
 from polyvote.training.scheduling import budget as budgets
-from polyvote.training.scheduling import crew, making, pacing
-from polyvote.training.scheduling.budget import Budget
-from polyvote.training.scheduling.costs import Costs
-from polyvote.training.scheduling.pacing import Pace
+from polyvote.training.scheduling import executor
+from polyvote.training.scheduling.budget import TimeBudget
+from polyvote.training.scheduling.costs import CostModel
+from polyvote.training.scheduling.executor import Profile
 from tests.training.conftest import TINY
 
 
-class KnownCosts(Costs):
+def known_costs(workers=1, slowdown=1):
     """A machine on which an epoch of 1,000 images takes 10 s at 128 px."""
 
-    def __init__(self, width=1, slowdown=1):
-        self.learned, self.held_out, self.width, self._slowdown = 1000, 0, width, slowdown
+    def profile(settings, train_images):
+        return Profile(0.01 * slowdown * (settings.size / 128) ** 2, 0)
 
-    def pace(self, settings):
-        return Pace(0.01 * self._slowdown * (settings.size / 128) ** 2, 0)
+    return CostModel(SimpleNamespace(profile=profile), workers, 1000, 0)
 
 
 def budget(seconds, fill=True, spent=0, **given):
-    return Budget(seconds, time.monotonic() - spent, fill, frozenset(given))
+    return TimeBudget(seconds, time.monotonic() - spent, fill, frozenset(given))
 
 
 @pytest.mark.parametrize(
@@ -47,13 +44,13 @@ def budget(seconds, fill=True, spent=0, **given):
     ],
 )
 def test_size_and_members_follow_the_time(seconds, fill, given, size, members):
-    planned = budget(seconds, fill, **given).plan(find_recipe("default", **given), KnownCosts())
+    planned = budget(seconds, fill, **given).plan(find_recipe("default", **given), known_costs())
     assert (planned.size, planned.members) == (size, members)
 
 
 def test_more_workers_make_more_members_in_the_same_time():
     recipe = find_recipe("default", size=128)
-    plans = (budget(420, size=128).plan(recipe, KnownCosts(width)) for width in (1, 2, 3))
+    plans = (budget(420, size=128).plan(recipe, known_costs(workers)) for workers in (1, 2, 3))
     assert [plan.members for plan in plans] == [5, 10, 15]
 
 
@@ -61,65 +58,65 @@ def two_members(recipe="default", **changes):
     return plan_networks(find_recipe(recipe, size=128, members=2, **changes), seed=0)
 
 
-def length(budget, networks, optional=False):
-    return budget.length(networks, KnownCosts(), None, optional=optional)
+def duration(budget, networks, optional=False):
+    return budget.duration(networks, known_costs(), None, optional=optional)
 
 
 def test_the_time_left_is_shared_between_the_members_left():
-    first = length(budget(300, spent=91), two_members())
+    first = duration(budget(300, spent=91), two_members())
     assert (first.epochs, first.loop_seconds(0.01)) == (math.inf, pytest.approx(98.9, abs=0.5))
-    assert length(budget(300, fill=False), two_members()).epochs == 8
+    assert duration(budget(300, fill=False), two_members()).epochs == 8
 
 
 @pytest.mark.parametrize("given", [{}, {"members": 2}])
 def test_a_network_is_given_up_rather_than_left_untrained_or_late(given):
     late = budget(300, spent=290, **given)
-    assert length(late, two_members()[1:], optional=True) is None
-    assert length(late, two_members("pep-all")[1:], optional=True) is None
+    assert duration(late, two_members()[1:], optional=True) is None
+    assert duration(late, two_members("pep-all")[1:], optional=True) is None
 
 
 def test_a_recipes_ceiling_leaves_out_reading_and_starves_no_only_member():
     assert budget(300, fill=False, spent=5000).after(100).left() == pytest.approx(191, abs=0.5)
-    assert length(budget(1, fill=False), two_members()).loop_seconds(0.01) == pytest.approx(30)
+    assert duration(budget(1, fill=False), two_members()).loop_seconds(0.01) == pytest.approx(30)
 
 
 @pytest.mark.parametrize("slowdown", [1, 10, 40, 1000])
 def test_steps_timed_at_a_busy_moment_take_no_time_from_training(slowdown):
-    first = budget(60, spent=10).length(
-        two_members()[:1], KnownCosts(slowdown=slowdown), None, optional=False
+    first = budget(60, spent=10).duration(
+        two_members()[:1], known_costs(slowdown=slowdown), None, optional=False
     )
     assert first.loop_seconds(0.01) == pytest.approx(48.2 - 1.1, abs=0.5)
 
 
 def test_time_that_a_plan_leaves_over_goes_to_more_members():
-    wished = find_recipe("default", size=128, epochs=8)
-    done = wished.model_copy(update={"members": 1})
-    assert budget(420, spent=90, epochs=8).extended(wished, done, KnownCosts()).members == 4
-    assert budget(420, spent=90, members=1).extended(wished, done, KnownCosts()).members == 1
-    assert budget(420, fill=False, spent=90).extended(wished, done, KnownCosts()).members == 1
+    requested = find_recipe("default", size=128, epochs=8)
+    done = requested.model_copy(update={"members": 1})
+    assert budget(420, spent=90, epochs=8).extended(requested, done, known_costs()).members == 4
+    assert budget(420, spent=90, members=1).extended(requested, done, known_costs()).members == 1
+    assert budget(420, fill=False, spent=90).extended(requested, done, known_costs()).members == 1
 
 
 def test_the_mixed_recipe_keeps_its_three_architectures():
-    assert budget(30).plan(find_recipe("mixed"), KnownCosts()).members == 3
+    assert budget(30).plan(find_recipe("mixed"), known_costs()).members == 3
 
 
 @pytest.fixture
 def clock(monkeypatch):
     """For training alone: a step takes a second, and nothing else takes any time."""
-    now, step = [time.monotonic()], Stepper.step
+    now, step = [time.monotonic()], TrainStep.__call__
 
     def timed_step(*arguments):
         now[0] += 1
         return step(*arguments)
 
-    monkeypatch.setattr(Stepper, "step", timed_step)
-    for module in (api, pipeline, trainer, budgets, making, pacing, epochs):
+    monkeypatch.setattr(TrainStep, "__call__", timed_step)
+    for module in (api, pipeline, trainer, budgets, executor, loop):
         monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=lambda: now[0]))
 
 
 @pytest.fixture
 def busy_while_timing(monkeypatch):
-    monkeypatch.setattr(crew, "measure_pace", lambda *_: Pace(100, 1000))
+    monkeypatch.setattr(executor, "profile_network", lambda *_: Profile(100, 1000))
 
 
 @pytest.mark.usefixtures("clock", "busy_while_timing")

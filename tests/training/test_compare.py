@@ -7,9 +7,8 @@ import pytest
 from scipy import stats
 
 from polyvote.models.fitting import LabelledOutputs
-from polyvote.training.comparison.folds import make_folds
-from polyvote.training.comparison.outcomes import Trial
-from polyvote.training.comparison.report import paired_bootstrap, summarise
+from polyvote.training.comparison.cross_validation import make_folds
+from polyvote.training.comparison.results import Trial, paired_bootstrap, summarise
 from polyvote.training.datasets import list_samples
 from tests.training.conftest import TINY, write_tinted
 
@@ -28,7 +27,7 @@ def held_out_of(fold):
 
 def test_recipes_share_networks_and_a_second_run_trains_nothing(cli, data, home):
     first = cli("compare", data, "--recipe", "re", "--recipe", "pep-all", *QUICK, "--json")
-    assert first.err.count("4 networks to make") == 2
+    assert first.err.count("4 networks to train") == 2
     plain, pep = first.json()["results"]
     assert (plain["networks"], pep["networks"], plain["images"], plain["folds"]) == (2, 4, 60, 2)
     assert list(plain["rules"]) == ["mean", "weighted", "majority", "ridge", "irv", "stv"]
@@ -39,7 +38,7 @@ def test_recipes_share_networks_and_a_second_run_trains_nothing(cli, data, home)
     assert not list(home.rglob("*.safetensors"))
 
     again = cli("compare", data, "--recipe", "pep-all", *QUICK, "--csv")
-    assert "to make" not in again.err
+    assert "to train" not in again.err
     *rows, one, two = csv.DictReader(io.StringIO(again.out))
     assert [float(row["accuracy"]) for row in (one, two)] == pep["accuracy_by_members"]
     assert {row["fusion"]: float(row["euc"]) for row in rows} == {

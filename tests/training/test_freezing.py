@@ -7,8 +7,8 @@ from safetensors.torch import save_file
 
 from polyvote.common.errors import TrainingError
 from polyvote.common.records import Reference
-from polyvote.training.networks import Blueprint
-from polyvote.training.networks.freezing import freeze
+from polyvote.training.networks import Backbone
+from polyvote.training.networks.backbone import freeze
 from polyvote.training.recipes import find_recipe
 from tests.training.conftest import TINY
 
@@ -70,7 +70,7 @@ def test_a_stride_that_was_asked_for_freezes_something_or_is_refused(weights, ch
     given = {"size": 32, "weights": weights("test_resnet"), "frozen_stride": 8} | changes
     recipe = find_recipe("default", **given)
     with pytest.raises(TrainingError, match=f"would freeze nothing.*{reason}"):
-        Blueprint("test_resnet", recipe.weights).build(recipe, classes=3, seed=0)
+        Backbone("test_resnet", recipe.weights).build(recipe, classes=3, seed=0)
 
 
 def test_the_default_recipe_trains_whole_what_it_cannot_freeze(train, data, weights):

@@ -25,9 +25,9 @@ sys.addaudithook(note)
 @pytest.mark.parametrize(
     ("module", "own", "spins"),
     [
-        ("app.cli, torch", {}, "10000"),
+        ("polyvote.app.cli, torch", {}, "10000"),
         ("polyvote.training.hardware", {}, "10000"),
-        ("polyvote.training.on_ray.tasks", {}, "10000"),
+        ("polyvote.training.scheduling.ray_executor", {}, "10000"),
         ("polyvote.training.hardware", {"GOMP_SPINCOUNT": "5"}, "5"),
         ("polyvote.training.hardware", {"OMP_WAIT_POLICY": "ACTIVE"}, "None"),
     ],

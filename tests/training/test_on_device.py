@@ -14,13 +14,11 @@ from polyvote.engines.trial import answers
 from polyvote.exchange.onnx_check import Embedded
 from polyvote.images.preprocessing import Preprocessing
 from polyvote.training.activations import ACTIVATIONS, replace_activations
+from polyvote.training.data_loaders import DataLoader, DeviceDataLoader, training_loader
 from polyvote.training.export import export_onnx
 from polyvote.training.hardware import Hardware
-from polyvote.training.loop.batches import Feed
-from polyvote.training.loop.epochs import Length, fit
-from polyvote.training.loop.resident import ResidentFeed, training_feed
-from polyvote.training.loop.stepping import Stepper
-from polyvote.training.networks import Blueprint
+from polyvote.training.loop import Duration, TrainStep, fit
+from polyvote.training.networks import Backbone
 from polyvote.training.recipes import Settings
 from tests.support.models import LABELS, bundle_of, colour_model
 
@@ -78,12 +76,14 @@ def test_an_operator_with_no_translation_is_refused_by_name(tmp_path):
 
 @DEVICES
 @pytest.mark.parametrize("augmentation", ["none", "app3", "app4"])
-def test_resident_images_are_those_that_the_host_would_send(device, augmentation):
+def test_images_kept_on_the_device_are_those_that_the_host_would_send(device, augmentation):
     settings, batches = Settings(size=32, augmentation=augmentation), [np.array([8, 0, 3])]
-    resident, streamed = (training_feed(Images(), settings, WAY, device, 0, n) for n in (1e9, 1e3))
-    assert (type(resident), type(streamed)) == (ResidentFeed, Feed)
+    on_device, streamed = (
+        training_loader(Images(), settings, WAY, device, 0, n) for n in (1e9, 1e3)
+    )
+    assert (type(on_device), type(streamed)) == (DeviceDataLoader, DataLoader)
     batches.append(np.array([len(streamed) - 1, 1]))
-    for found, wanted in zip(resident.batches(batches), streamed.batches(batches), strict=True):
+    for found, wanted in zip(on_device.batches(batches), streamed.batches(batches), strict=True):
         torch.testing.assert_close(found, wanted)
 
 
@@ -95,8 +95,8 @@ def test_the_device_mirrors_in_the_same_ways_as_the_host(device, augmentation, f
     settings = Settings(size=32, augmentation=augmentation, flips=flips)
 
     def seen(free_bytes):
-        feed = training_feed(Images(), settings, WAY, device, 0, free_bytes)
-        epochs = (next(feed.batches([np.array([4])], epoch))[0] for epoch in range(60))
+        loader = training_loader(Images(), settings, WAY, device, 0, free_bytes)
+        epochs = (next(loader.batches([np.array([4])], epoch))[0] for epoch in range(60))
         return {tuple(image[0, 0, 0, :8].argsort().tolist()) for image in epochs}
 
     assert seen(1e9) == seen(0)
@@ -105,15 +105,15 @@ def test_the_device_mirrors_in_the_same_ways_as_the_host(device, augmentation, f
 
 @DEVICES
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
-@pytest.mark.parametrize(("optimiser", "rate"), [("adam", 0.003), ("sgd", 0.05)])
-def test_a_network_learns_in_half_precision(device, precision, optimiser, rate):
+@pytest.mark.parametrize(("optimiser", "learning_rate"), [("adam", 0.003), ("sgd", 0.05)])
+def test_a_network_learns_in_half_precision(device, precision, optimiser, learning_rate):
     torch.manual_seed(0)
     network = nn.Sequential(nn.Flatten(), nn.Linear(3072, 32), nn.Linear(32, len(PIXELS)))
     network.get_classifier = lambda: network[2]
-    settings = Settings(optimiser=optimiser, learning_rate=rate, head_rate_factor=1)
-    stepper = Stepper(network, settings, Hardware(device, precision))
-    [batch] = Feed(Images(), WAY, device).batches([Images.targets])
-    losses = [stepper.step(*batch, 0).item() for _ in range(12)]
+    settings = Settings(optimiser=optimiser, learning_rate=learning_rate, head_rate_factor=1)
+    train_step = TrainStep(network, settings, Hardware(device, precision))
+    [batch] = DataLoader(Images(), WAY, device).batches([Images.targets])
+    losses = [train_step(*batch, 0).item() for _ in range(12)]
     assert losses[-1] < losses[0] / 2
 
 
@@ -129,15 +129,24 @@ def test_a_network_learns_in_half_precision(device, precision, optimiser, rate):
 )
 def test_the_stem_alone_stays_in_float32(device, architecture, precision, stem, next_layer):
     settings, types = Settings(size=16, batch_size=9), {name: [] for name in [*stem, next_layer]}
-    network, _ = Blueprint(architecture, "none").build(settings, classes=9, seed=0)
+    network, _ = Backbone(architecture, "none").build(settings, classes=9, seed=0)
     for name, seen in types.items():
         network.get_submodule(name).register_forward_hook(
             lambda _, __, output, seen=seen: seen.append(output.dtype)
         )
     images = Images()
     images.pixels = lambda indices, epoch=0: PIXELS[indices, :16, :16]
-    feed = Feed(images, WAY, device)
-    fit(network, feed, feed, settings, Hardware(device, precision), Length(2), 0, lambda _: None)
+    loader = DataLoader(images, WAY, device)
+    fit(
+        network,
+        loader,
+        loader,
+        settings,
+        Hardware(device, precision),
+        Duration(2),
+        0,
+        lambda _: None,
+    )
     half = torch.bfloat16 if precision == "bf16" else torch.float16
     assert [set(seen) for seen in types.values()] == [{torch.float32}] * len(stem) + [{half}]
 

@@ -8,19 +8,18 @@ import torch
 from safetensors.torch import save_file
 
 from polyvote.common.errors import InvalidInputError
-from polyvote.training.loop.batches import plan_epochs
-from polyvote.training.loop.centring import centred_head
-from polyvote.training.networks import Blueprint
-from polyvote.training.networks.fg_unet import FgUnet
+from polyvote.training.data_loaders import sample_batches
+from polyvote.training.loop import centred_head
+from polyvote.training.networks import Backbone
+from polyvote.training.networks.architectures import FgUnet
 from polyvote.training.perturbations import PERTURBATIONS
-from polyvote.training.plans import plan_networks
-from polyvote.training.recipes import BUILT_IN, Settings, find_recipe
+from polyvote.training.recipes import BUILT_IN, Settings, find_recipe, plan_networks
 from tests.support.server import REFERENCE, serving
 from tests.training.conftest import TINY, write_tinted
 
 
 def voters(name):
-    return [planned for planned in plan_networks(find_recipe(name), seed=0) if planned.votes]
+    return [spec for spec in plan_networks(find_recipe(name), seed=0) if spec.votes]
 
 
 def test_the_published_recipes_come_to_the_published_networks():
@@ -120,8 +119,8 @@ def test_fg_unet_has_the_published_number_of_parameters():
 def test_a_narrowed_vgg16_gives_the_features_of_the_whole_one(tmp_path):
     whole = timm.create_model("vgg16").eval()
     save_file(whole.state_dict(), tmp_path / "vgg.safetensors")
-    blueprint = Blueprint("vgg16", str(tmp_path / "vgg.safetensors"))
-    narrowed, _ = blueprint.build(Settings(size=96), classes=3, seed=0)
+    backbone = Backbone("vgg16", str(tmp_path / "vgg.safetensors"))
+    narrowed, _ = backbone.build(Settings(size=96), classes=3, seed=0)
     images = torch.randn(2, 3, 96, 96)
     with torch.no_grad():
         wanted, found = (
@@ -138,7 +137,7 @@ def test_augment_writes_a_sheet_and_overwrites_nothing(cli, data, tmp_path):
 
 
 def test_a_centred_head_answers_the_same_once_it_is_folded():
-    network, _ = Blueprint("test_resnet", "none").build(Settings(size=32), classes=3, seed=0)
+    network, _ = Backbone("test_resnet", "none").build(Settings(size=32), classes=3, seed=0)
     images, names = torch.randn(8, 3, 32, 32), list(network.state_dict())
     with centred_head(network):
         torch.nn.init.normal_(network.fc.weight)
@@ -152,7 +151,7 @@ def test_only_the_published_recipes_keep_one_order_and_drop_images(tmp_path):
     fixed = {name for name in BUILT_IN if not find_recipe(name).reshuffle}
     assert fixed == {"re", "se", "pep", "pep-all", "stocda", "stocda-pep"}
     (tmp_path / "mine.toml").write_text("batch_size = 8")
-    epochs = plan_epochs(21, find_recipe(str(tmp_path / "mine.toml")), seed=0)
+    epochs = sample_batches(21, find_recipe(str(tmp_path / "mine.toml")), seed=0)
     first, second = (np.concatenate(next(epochs)).tolist() for _ in range(2))
     assert first != second
     assert sorted(first) == sorted(second) == list(range(21))

@@ -1,7 +1,6 @@
 """The 24 activations that members draw from, most of them learnable."""
 
-from polyvote.training.activations.layers import Factors, parameter_factors
-from polyvote.training.activations.replacing import replace_activations
-from polyvote.training.activations.table import ACTIVATIONS, Place
+from polyvote.training.activations.layers import Multipliers, parameter_multipliers
+from polyvote.training.activations.table import ACTIVATIONS, ReluSite, replace_activations
 
-__all__ = ["ACTIVATIONS", "Factors", "Place", "parameter_factors", "replace_activations"]
+__all__ = ["ACTIVATIONS", "Multipliers", "ReluSite", "parameter_multipliers", "replace_activations"]

@@ -2,40 +2,50 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from polyvote.training.activations.recomputing import Formula, recomputed
-from polyvote.training.activations.shapes import NEGATIVE, POSITIVE, Piece, Shape, simplified
+from polyvote.training.activations.piecewise import (
+    NEGATIVE,
+    POSITIVE,
+    Piece,
+    Shape,
+    Terms,
+    simplified,
+)
 
-Terms = Iterable[tuple[Shape, Tensor]]
+Formula = Callable[..., Tensor]
+
+_CPU_CHUNK_VALUES = 1 << 18
+# A GPU pays for each launch, so its chunks only bound the temporary memory.
+_GPU_CHUNK_VALUES = 1 << 23
 
 
-class Factors(NamedTuple):
+class Multipliers(NamedTuple):
     """Multipliers on SGD's `lr` and `weight_decay` for one parameter."""
 
-    rate: float = 1
-    decay: float = 1
+    lr: float = 1
+    weight_decay: float = 1
 
 
-class Learned(NamedTuple):
-    """A parameter's starting values, of shape [channels] or [rows, channels], and its factors."""
+class ParameterSpec(NamedTuple):
+    """A parameter's starting values, [channels] or [rows, channels], and its multipliers."""
 
     start: Tensor
-    factors: Factors = Factors()
+    multipliers: Multipliers = Multipliers()
 
 
 class Learnable(nn.Module):
     """An activation with parameters for each channel, which is the input's second axis."""
 
-    def __init__(self, parameters: Mapping[str, Learned]) -> None:
+    def __init__(self, parameters: Mapping[str, ParameterSpec]) -> None:
         super().__init__()
-        self.factors = {name: learned.factors for name, learned in parameters.items()}
-        for name, learned in parameters.items():
-            self.register_parameter(name, nn.Parameter(learned.start))
+        self.multipliers = {name: spec.multipliers for name, spec in parameters.items()}
+        for name, spec in parameters.items():
+            self.register_parameter(name, nn.Parameter(spec.start))
 
     def forward(self, x: Tensor) -> Tensor:
         spread = (..., *[None] * (x.dim() - 2))
@@ -50,10 +60,10 @@ class Learnable(nn.Module):
         raise NotImplementedError
 
 
-class Direct(Learnable):
+class Elementwise(Learnable):
     """Computes `formula(x, *parameters)`."""
 
-    def __init__(self, formula: Formula, **parameters: Learned) -> None:
+    def __init__(self, formula: Formula, **parameters: ParameterSpec) -> None:
         super().__init__(parameters)
         self.formula = formula
 
@@ -61,11 +71,11 @@ class Direct(Learnable):
         return self.formula, parameters
 
 
-class Shaped(Learnable):
+class Piecewise(Learnable):
     """A ReLU plus the weighted shapes that `terms(max_input, *parameters)` lists."""
 
     def __init__(
-        self, terms: Callable[..., Terms], max_input: float, **parameters: Learned
+        self, terms: Callable[..., Terms], max_input: float, **parameters: ParameterSpec
     ) -> None:
         super().__init__(parameters)
         self.terms = terms
@@ -87,13 +97,13 @@ class Shaped(Learnable):
         return functools.partial(_add_pieces, base, list(weights)), [slope, *weights.values()]
 
 
-def parameter_factors(network: nn.Module) -> dict[nn.Parameter, Factors]:
-    """The factors of every activation parameter in the network, and of no other."""
+def parameter_multipliers(network: nn.Module) -> dict[nn.Parameter, Multipliers]:
+    """The multipliers of every activation parameter in the network, and of no other."""
     return {
-        layer.get_parameter(name): factors
+        layer.get_parameter(name): multipliers
         for layer in network.modules()
         if isinstance(layer, Learnable)
-        for name, factors in layer.factors.items()
+        for name, multipliers in layer.multipliers.items()
     }
 
 
@@ -130,3 +140,45 @@ def _prelu(x: Tensor, slope: Tensor) -> Tensor:
 
 def _exporting() -> bool:
     return torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call, no-any-return]
+
+
+def recomputed(formula: Formula, x: Tensor, *coefficients: Tensor) -> Tensor:
+    """`formula(x, *coefficients)`, worked out in the coefficients' type and returned in x's."""
+    return _Recomputed.apply(formula, x, *coefficients)  # type: ignore[no-any-return]
+
+
+class _Recomputed(torch.autograd.Function):
+    """Activation checkpointing: many elementwise steps in the memory, and near the time, of one.
+
+    Autograd would keep every step's result until the backward pass. Here only the input is kept,
+    and the formula runs again. Both passes take a few images at a time, to stay in cache.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, formula: Formula, x: Tensor, *coefficients: Tensor) -> Tensor:
+        ctx.formula = formula
+        ctx.save_for_backward(x, *coefficients)
+        y = torch.empty_like(x)
+        with torch.autocast(x.device.type, enabled=False):
+            for images in _chunks(x):
+                y[images] = formula(x[images].to(coefficients[0].dtype), *coefficients)
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, y_gradient: Tensor) -> tuple[Tensor | None, ...]:
+        x, *coefficients = (saved.detach() for saved in ctx.saved_tensors)
+        x_gradient = torch.empty_like(x)
+        with torch.enable_grad(), torch.autocast(x.device.type, enabled=False):
+            for coefficient in coefficients:
+                coefficient.requires_grad_()
+            for images in _chunks(x):
+                chunk = x[images].to(coefficients[0].dtype).requires_grad_()
+                ctx.formula(chunk, *coefficients).backward(y_gradient[images].to(chunk.dtype))
+                x_gradient[images] = chunk.grad
+        return None, x_gradient, *(coefficient.grad for coefficient in coefficients)
+
+
+def _chunks(x: Tensor) -> Iterator[slice]:
+    values = _CPU_CHUNK_VALUES if x.is_cpu else _GPU_CHUNK_VALUES
+    step = max(1, values // x.shape[1:].numel())
+    return (slice(start, start + step) for start in range(0, len(x), step))

@@ -1,6 +1,11 @@
 """Varies and enlarges a training set. Needs no torch."""
 
-from polyvote.training.augmentations.augmented import AUGMENTATIONS, augment, growth
-from polyvote.training.augmentations.sheet import contact_sheet
+from polyvote.training.augmentations.table import (
+    AUGMENTATIONS,
+    augment,
+    contact_sheet,
+    find_augmentation,
+    growth,
+)
 
-__all__ = ["AUGMENTATIONS", "augment", "contact_sheet", "growth"]
+__all__ = ["AUGMENTATIONS", "augment", "contact_sheet", "find_augmentation", "growth"]

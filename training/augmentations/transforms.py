@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.random import Generator
@@ -10,8 +11,25 @@ from PIL import Image
 from scipy.ndimage import gaussian_filter
 
 from polyvote.common.arrays import Pixels
-from polyvote.training.augmentations.maker import Order, saturate
-from polyvote.training.imageset import Levels
+from polyvote.training.datasets.dataset import Levels
+
+
+class Draw(NamedTuple):
+    """One augmented copy to be made: of which image, of what kind, and with what randomness."""
+
+    original: int
+    kind: str
+    random: np.random.Generator
+    """Its own, so that the image does not depend on the rest of the batch."""
+
+
+BatchTransform = Callable[[Sequence[Draw], Levels], Levels]
+"""Makes a batch of augmented copies, given their draws and the pixels of their originals."""
+
+
+def saturate(levels: NDArray[Any]) -> Pixels:
+    return levels if levels.dtype == np.uint8 else levels.round().clip(0, 255).astype(np.uint8)
+
 
 _CONTRAST_CURVE = saturate(255 * (np.arange(256) / 255 - 0.3) / 0.4)
 _LUMA = np.array([0.299, 0.587, 0.114], np.float32)
@@ -113,6 +131,6 @@ _TRANSFORMS: dict[str, Callable[[Pixels, Generator], Pixels]] = {
 MIRRORING = frozenset({"left-right", "up-down", "flips", "turns"})
 
 
-def transform(orders: Sequence[Order], originals: Levels) -> Levels:
-    pairs = zip(orders, saturate(originals), strict=True)
-    return np.stack([_TRANSFORMS[order.kind](image, order.random) for order, image in pairs])
+def transform(draws: Sequence[Draw], originals: Levels) -> Levels:
+    pairs = zip(draws, saturate(originals), strict=True)
+    return np.stack([_TRANSFORMS[draw.kind](image, draw.random) for draw, image in pairs])

@@ -1,7 +1,6 @@
 """Cross-validates recipes side by side."""
 
-from polyvote.training.comparison.evidence import gather_report_data
-from polyvote.training.comparison.report import Comparison, summarise
-from polyvote.training.comparison.trials import Contest, compare
+from polyvote.training.comparison.cross_validation import cross_validate, make_folds
+from polyvote.training.comparison.results import Comparison, gather_report_data, summarise
 
-__all__ = ["Comparison", "Contest", "compare", "gather_report_data", "summarise"]
+__all__ = ["Comparison", "cross_validate", "gather_report_data", "make_folds", "summarise"]

@@ -4,9 +4,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from polyvote.common.errors import DataError
-from polyvote.training.datasets.clusters import find_clusters, gather, group_of
 from polyvote.training.datasets.decoding import BadFile, Image
-from polyvote.training.datasets.wording import count, section, some
+from polyvote.training.datasets.splits import find_clusters, group_by, group_of
+from polyvote.training.wording import count, section, some
 
 # One image to learn from, one to tune on and one to check on.
 MIN_CLASS_IMAGES = 3
@@ -81,8 +81,8 @@ def _unreadable_files(bad_files: Sequence[BadFile]) -> Iterator[_Problem]:
 
 def _conflicting_labels(images: Sequence[Image]) -> _Problem:
     problem = _Problem("Identical images under different labels")
-    for copies in gather(images, lambda image: image.pixel_hash).values():
-        by_label = gather(copies, lambda image: image.sample.label)
+    for copies in group_by(images, lambda image: image.pixel_hash).values():
+        by_label = group_by(copies, lambda image: image.sample.label)
         if len(by_label) > 1:
             examples = [f"{same[0].sample.path} ({label})" for label, same in by_label.items()]
             problem.add(some(examples), copies)
@@ -91,7 +91,7 @@ def _conflicting_labels(images: Sequence[Image]) -> _Problem:
 
 def _straddling_groups(images: Sequence[Image]) -> _Problem:
     problem = _Problem("Rows whose group is also in a held-out split")
-    for group, rows in gather(images, group_of).items():
+    for group, rows in group_by(images, group_of).items():
         if group and (overruled := _overruled(rows)):
             splits = sorted({row.sample.split for row in rows if row.sample.split})
             case = f"group {rows[0].sample.group!r} is in {' and '.join(splits)}"
@@ -101,7 +101,7 @@ def _straddling_groups(images: Sequence[Image]) -> _Problem:
 
 def _tiny_classes(images: Sequence[Image], labels: set[str]) -> _Problem:
     problem = _Problem("Empty or tiny classes, with too little to learn from")
-    by_label = gather(images, lambda image: image.sample.label)
+    by_label = group_by(images, lambda image: image.sample.label)
     for label in sorted(labels):
         members = by_label.get(label, [])
         distinct = len({image.pixel_hash for image in members if image.sample.split != "test"})

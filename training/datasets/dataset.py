@@ -1,28 +1,31 @@
-"""A data set that is ready to train on."""
+"""A data set that is ready to train on, and the part of one that a training loop sees."""
 
 import copy
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
+from dataclasses import dataclass
 from pathlib import Path
 from types import MappingProxyType
-from typing import Self
+from typing import Protocol, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from polyvote.common.arrays import Pixels
+from polyvote.common.arrays import Indices, Pixels
 from polyvote.common.concurrency import map_ahead
 from polyvote.common.files import hash_bytes, hash_pixels
 from polyvote.images.inputs import read_file
 from polyvote.images.preprocessing import Preprocessing
 from polyvote.models.provenance import Used
-from polyvote.training.datasets.cache import PixelCache
 from polyvote.training.datasets.check import check_images
-from polyvote.training.datasets.decoding import Image, OnProgress, decode_all
+from polyvote.training.datasets.decoding import Image, OnProgress, PixelCache, decode_all
 from polyvote.training.datasets.samples import Listing
 from polyvote.training.datasets.splits import SET_ASIDE, Part, assign_parts
-from polyvote.training.datasets.wording import count, some
+from polyvote.training.wording import count, some
+
+Levels = NDArray[np.uint8] | NDArray[np.float32]
+"""Images [n, height, width, 3] on a scale of 0 to 255. Floats may stray outside it."""
 
 
 class Dataset:
@@ -154,3 +157,27 @@ def _split_notes(
             f"Only {learned:,} of {available:,} images are learned from: there are too few images "
             "or groups to set less aside for tuning and check."
         )
+
+
+class ImageSet(Protocol):
+    @property
+    def targets(self) -> Indices:
+        """Each image's class."""
+
+    def pixels(self, indices: Indices, epoch: int = 0) -> Levels:
+        """A new array, always the same for one index and epoch. Safe to call from threads."""
+
+
+@dataclass(frozen=True)
+class Subset:
+    """Some of a data set's images, as they were decoded."""
+
+    dataset: Dataset
+    chosen: Indices
+
+    @property
+    def targets(self) -> Indices:
+        return self.dataset.targets[self.chosen]
+
+    def pixels(self, indices: Indices, epoch: int = 0) -> Levels:
+        return self.dataset.pixels(self.chosen[indices])

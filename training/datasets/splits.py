@@ -5,21 +5,22 @@ path nor the order of the files has any say. Tuning draws from one end of that o
 from the other: as the data grows, only clusters near the two cuts change sides.
 """
 
-from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import cycle
-from typing import Literal, get_args
+from typing import Literal, TypeVar, get_args
 
 from polyvote.common.errors import DataError
 from polyvote.common.files import hash_bytes
-from polyvote.training.datasets.clusters import find_clusters, group_of
 from polyvote.training.datasets.decoding import Image
 
 Part = Literal["train", "tuning", "check", "test"]
 
 SET_ASIDE: tuple[Part, ...] = ("tuning", "check")
 SET_ASIDE_SHARE = 0.1
+
+Key = TypeVar("Key", bound=Hashable)
 
 
 @dataclass(slots=True)
@@ -45,10 +46,10 @@ def assign_parts(images: Sequence[Image], known: Mapping[str, Part]) -> list[Par
     for earlier in (known, known_tests, {}):
         clusters = [_start(members, earlier, has_val=has_val) for members in ranked]
         _halve([cluster for cluster in clusters if cluster.in_val])
-        plan = _Plan(clusters)
+        splitter = _Splitter(clusters)
         # With a given val, train gives up images only to a part that val could not fill.
-        plan.fill([part for part in SET_ASIDE if not (has_val and plan.held[part])])
-        if not (lack := plan.lack()):
+        splitter.fill([part for part in SET_ASIDE if not (has_val and splitter.held[part])])
+        if not (lack := splitter.lack()):
             parts = {image.slot: cluster.part for cluster in clusters for image in cluster.images}
             return [parts[image.slot] for image in images]
     raise DataError(
@@ -107,9 +108,9 @@ def _start(members: list[Image], known: Mapping[str, Part], *, has_val: bool) ->
 def _halve(val: list[_Cluster]) -> None:
     """Move half of each class of a given val from check, where it starts, to tuning."""
     # The nudges make classes take turns in giving their odd image to tuning.
-    nudged = zip(sorted(_tally(val).items()), cycle([0.25, -0.25]))
+    nudged = zip(sorted(_class_counts(val).items()), cycle([0.25, -0.25]))
     quotas = {label: size / 2 + nudge for (label, size), nudge in nudged}
-    tuning = _tally([cluster for cluster in val if cluster.part == "tuning"])
+    tuning = _class_counts([cluster for cluster in val if cluster.part == "tuning"])
     unsettled = [cluster for cluster in val if not cluster.settled]
     left_in_check = sum(cluster.part == "check" for cluster in val)
     for cluster in unsettled:
@@ -120,15 +121,15 @@ def _halve(val: list[_Cluster]) -> None:
             left_in_check -= 1
 
 
-class _Plan:
+class _Splitter:
     """Moves unsettled clusters out of train, counting each class in each part as it goes."""
 
     def __init__(self, clusters: list[_Cluster]) -> None:
         self.held = {
-            part: _tally([cluster for cluster in clusters if cluster.part == part])
+            part: _class_counts([cluster for cluster in clusters if cluster.part == part])
             for part in get_args(Part)
         }
-        self._labels = sorted(_tally(clusters))
+        self._labels = sorted(_class_counts(clusters))
         self._sizes = self.held["train"] + self.held["tuning"] + self.held["check"]
         self._quotas = {
             label: max(1, round(size * SET_ASIDE_SHARE)) for label, size in self._sizes.items()
@@ -142,7 +143,7 @@ class _Plan:
                 step(part)
 
     def lack(self) -> str | None:
-        """Why this plan will not do, if it will not."""
+        """Why this split will not do, if it will not."""
         for label in self._labels:
             if not self.held["train"][label]:
                 return f"no image of {label!r} is left to learn from"
@@ -201,5 +202,37 @@ def _comes_closer(held: Counter[str], cluster: _Cluster, quotas: Mapping[str, fl
     return distance(cluster.labels) < distance(Counter())
 
 
-def _tally(clusters: list[_Cluster]) -> Counter[str]:
+def _class_counts(clusters: list[_Cluster]) -> Counter[str]:
     return Counter(image.sample.label for cluster in clusters for image in cluster.images)
+
+
+def group_by(images: Iterable[Image], key: Callable[[Image], Key]) -> dict[Key, list[Image]]:
+    gathered = defaultdict(list)
+    for image in images:
+        gathered[key(image)].append(image)
+    return dict(gathered)
+
+
+def group_of(image: Image) -> str | None:
+    return image.sample.group_key
+
+
+def find_clusters(images: Sequence[Image]) -> list[list[Image]]:
+    """The sets of images that are linked, at any remove, by equal pixels or by a group.
+
+    Equal files decode to equal pixels, so they need no link of their own.
+    """
+    parents = {image.pixel_hash: image.pixel_hash for image in images}
+
+    def root(node: str) -> str:
+        while parents[node] != node:
+            parents[node] = parents[parents[node]]
+            node = parents[node]
+        return node
+
+    first_of_group: dict[str, str] = {}
+    for image in images:
+        if group := group_of(image):
+            first = first_of_group.setdefault(group, image.pixel_hash)
+            parents[root(image.pixel_hash)] = root(first)
+    return list(group_by(images, lambda image: root(image.pixel_hash)).values())

@@ -1,6 +1,10 @@
 """Builds the networks that members start from."""
 
-from polyvote.training.networks.blueprint import Blueprint
-from polyvote.training.networks.freezing import head_parameters, last_frozen_layer
+from polyvote.training.networks.backbone import (
+    Backbone,
+    Backbones,
+    head_parameters,
+    last_frozen_layer,
+)
 
-__all__ = ["Blueprint", "head_parameters", "last_frozen_layer"]
+__all__ = ["Backbone", "Backbones", "head_parameters", "last_frozen_layer"]

@@ -1,1 +1,1 @@
-"""What a list of networks will cost, how it fits the time, and who makes it."""
+"""What a list of networks will cost, how it fits the time, and where it is trained."""

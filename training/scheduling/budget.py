@@ -1,26 +1,25 @@
-"""Fits a recipe into a time limit: first on paper, then by the clock as the networks finish."""
+"""Fits a recipe into a time limit: first by estimate, then by the clock as networks finish."""
 
 import math
 import time
 from dataclasses import dataclass, replace
 from typing import Self
 
-from polyvote.training.loop.epochs import Length
-from polyvote.training.plans import Planned, plan_networks
-from polyvote.training.recipes import Recipe
-from polyvote.training.scheduling.costs import Costs
-from polyvote.training.workspace import Facts
+from polyvote.training.checkpoints import TrainingSummary
+from polyvote.training.loop import Duration
+from polyvote.training.recipes import NetworkSpec, Recipe, plan_networks
+from polyvote.training.scheduling.costs import CostModel
 
-_MOST_MEMBERS = 18  # the paper found little gain from more
-_FEWEST_MEMBERS = 3  # worth giving up epochs for, down to:
-_FEWEST_EPOCHS = 3
+_MAX_MEMBERS = 18  # the paper found little gain from more
+_MIN_MEMBERS = 3  # worth giving up epochs for, down to:
+_MIN_EPOCHS = 3
 _SIZE_STEP = 32
-_AIM = 0.97  # of the limit, leaving room to register
+_TARGET_SHARE = 0.97  # of the limit, leaving room to register
 _OVERRUN = 1.05
 
 
 @dataclass(frozen=True)
-class Budget:
+class TimeBudget:
     seconds: float
     started: float
     fill: bool
@@ -29,7 +28,7 @@ class Budget:
     """Settings that the user named."""
 
     def left(self) -> float:
-        return _AIM * self.seconds - (time.monotonic() - self.started)
+        return _TARGET_SHARE * self.seconds - (time.monotonic() - self.started)
 
     def deadline(self) -> float:
         """When work that was handed out in advance is given up."""
@@ -41,7 +40,7 @@ class Budget:
         started = self.started if self.fill else time.monotonic()
         return replace(self, started=started - earlier_seconds)
 
-    def plan(self, recipe: Recipe, costs: Costs) -> Recipe:
+    def plan(self, recipe: Recipe, costs: CostModel) -> Recipe:
         """The recipe with the size and the number of members that the time allows."""
         if recipe.smallest_size and "size" not in recipe.vary:
             size = self._size(recipe, recipe.smallest_size, costs)
@@ -50,58 +49,62 @@ class Budget:
             return recipe
 
         def fits(members: int) -> bool:
-            networks = costs.busiest(_first(recipe, members))
+            networks = costs.longest_queue(_first(recipe, members))
             needed = costs.seconds(networks)
-            if members <= _FEWEST_MEMBERS and not self._length_is_fixed(networks[0]):
+            if members <= _MIN_MEMBERS and not self._duration_is_fixed(networks[0]):
                 for each in (each for each in networks if not each.parent):
-                    needed -= max(0, 1 - _FEWEST_EPOCHS / each.epochs) * costs.loop_seconds(each)
+                    needed -= max(0, 1 - _MIN_EPOCHS / each.epochs) * costs.loop_seconds(each)
             return needed <= self.seconds
 
-        members = max(filter(fits, range(2, self._most_members(recipe) + 1)), default=1)
+        members = max(filter(fits, range(2, self._max_members(recipe) + 1)), default=1)
         return recipe.model_copy(update={"members": members})
 
-    def extended(self, wished: Recipe, done: Recipe, costs: Costs) -> Recipe:
+    def extended(self, requested: Recipe, done: Recipe, costs: CostModel) -> Recipe:
         """With as many more members as fit whole in what is left of the user's limit."""
         if not self.fill or "members" in self.fixed:
             return done
-        made = len(_first(done, done.members))
+        trained = len(_first(done, done.members))
 
         def fits(members: int) -> bool:
-            return costs.seconds(costs.busiest(_first(done, members)[made:])) <= self.left()
+            return (
+                costs.seconds(costs.longest_queue(_first(done, members)[trained:])) <= self.left()
+            )
 
-        more = range(done.members + 1, self._most_members(wished) + 1)
+        more = range(done.members + 1, self._max_members(requested) + 1)
         return done.model_copy(update={"members": max(filter(fits, more), default=done.members)})
 
-    def _most_members(self, recipe: Recipe) -> int:
+    def _max_members(self, recipe: Recipe) -> int:
         copied = recipe.perturbation != "none" or "perturbation" in recipe.vary
-        return max(recipe.members, _MOST_MEMBERS if self.fill and not copied else 1)
+        return max(recipe.members, _MAX_MEMBERS if self.fill and not copied else 1)
 
-    def _length_is_fixed(self, planned: Planned) -> bool:
-        return "epochs" in self.fixed or bool(planned.steps)
+    def _duration_is_fixed(self, spec: NetworkSpec) -> bool:
+        return "epochs" in self.fixed or bool(spec.steps)
 
-    def _size(self, recipe: Recipe, smallest: int, costs: Costs) -> int:
+    def _size(self, recipe: Recipe, smallest: int, costs: CostModel) -> int:
         """Images shrink before the fewest members lose epochs. Cost grows with the area."""
-        members = recipe.members if "members" in self.fixed else _FEWEST_MEMBERS
+        members = recipe.members if "members" in self.fixed else _MIN_MEMBERS
         networks = _first(recipe.model_copy(update={"size": smallest}), members)
-        needed = costs.seconds(costs.busiest(networks))
+        needed = costs.seconds(costs.longest_queue(networks))
         affordable = smallest * math.sqrt(self.seconds / needed)
         return min(recipe.size, max(smallest, int(affordable / _SIZE_STEP) * _SIZE_STEP))
 
-    def length(
+    def duration(
         self,
-        remaining: list[Planned],
-        costs: Costs,
-        last: tuple[Planned, Facts] | None,
+        remaining: list[NetworkSpec],
+        costs: CostModel,
+        last: tuple[NetworkSpec, TrainingSummary] | None,
         *,
         optional: bool,
-    ) -> Length | None:
+    ) -> Duration | None:
         """How long the first of the remaining networks trains. None ends the run without it."""
-        planned = remaining[0]
+        spec = remaining[0]
         # What the last network really cost beside its loop corrects the estimate for the rest.
-        error = last[1].seconds - last[1].loop_seconds - costs.other_seconds(last[0]) if last else 0
-        if planned.parent:
-            late = costs.seconds([planned]) + error > self.left() + (1 - _AIM) * self.seconds
-            return None if late and optional else Length(planned.epochs)
+        error = (
+            last[1].seconds - last[1].loop_seconds - costs.overhead_seconds(last[0]) if last else 0
+        )
+        if spec.parent:
+            late = costs.seconds([spec]) + error > self.left() + (1 - _TARGET_SHARE) * self.seconds
+            return None if late and optional else Duration(spec.epochs)
 
         # Where time has run short, later members are given up before this one is starved.
         worthwhile = 0.1 if "members" in self.fixed else 0.5
@@ -110,22 +113,22 @@ class Budget:
             kept = remaining[:end]
             loops = sum(costs.loop_seconds(each) for each in kept if not each.parent)
             share = (self.left() - (costs.seconds(kept) - loops) - error * len(kept)) / loops
-            if share * planned.epochs >= worthwhile:
+            if share * spec.epochs >= worthwhile:
                 break
         else:
             if optional:
                 return None
         if not (self.fill or optional):  # the only member is worth overrunning a ceiling for
-            share = max(share, _FEWEST_EPOCHS / planned.epochs)
-        epochs = math.inf if self.fill and not self._length_is_fixed(planned) else planned.epochs
-        # The scoring's time goes with it, for the loop to divide by the pace that it really has.
-        seconds = share * costs.loop_seconds(planned)
-        seconds += costs.other_seconds(planned) - costs.handling_seconds(planned)
-        if share * planned.epochs < worthwhile:
+            share = max(share, _MIN_EPOCHS / spec.epochs)
+        epochs = math.inf if self.fill and not self._duration_is_fixed(spec) else spec.epochs
+        # The scoring's time goes with it, for the loop to divide by the speed that it really has.
+        seconds = share * costs.loop_seconds(spec)
+        seconds += costs.overhead_seconds(spec) - costs.handling_seconds(spec)
+        if share * spec.epochs < worthwhile:
             # It will be the last, and no estimate may leave it untrained while there is time.
-            seconds = max(seconds, self.left() - costs.handling_seconds(planned), self.left() / 2)
-        return Length(epochs, max(seconds, 1e-3), costs.scoring_images(planned), planned.steps)
+            seconds = max(seconds, self.left() - costs.handling_seconds(spec), self.left() / 2)
+        return Duration(epochs, max(seconds, 1e-3), costs.scoring_images(spec), spec.steps)
 
 
-def _first(recipe: Recipe, members: int) -> list[Planned]:
+def _first(recipe: Recipe, members: int) -> list[NetworkSpec]:
     return plan_networks(recipe.model_copy(update={"members": members}), seed=0)

@@ -1,18 +1,62 @@
 """Scores each recipe over its folds, and tests whether the differences are more than chance."""
 
+import functools
 import itertools
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 from scipy import stats
 
 from polyvote.common.records import Record
-from polyvote.ensembling.fusion import RULES
-from polyvote.ensembling.metrics import euc, wilson_interval
-from polyvote.training.comparison.outcomes import Trial, by_recipe
+from polyvote.ensembling.fusion import RULES, Fused, Fusion, fit_fusion
+from polyvote.ensembling.metrics import cumulative_accuracy, euc, wilson_interval
+from polyvote.evaluation.results import ReportData
+from polyvote.images.preprocessing import Preprocessing
+from polyvote.models.fitting import LabelledOutputs, fit_version
+from polyvote.models.manifest import Manifest, Member
 
 _RESAMPLES = 10_000
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One recipe on one fold."""
+
+    data: str
+    recipe: str
+    rule: str
+    tuning: LabelledOutputs
+    test: LabelledOutputs
+    networks_by_members: list[int]
+    """How many networks the first member comes to, the first two, and so on."""
+    seconds: float
+    details: "TrialDetails | None" = None
+
+    @functools.cached_property
+    def fusion(self) -> Fusion:
+        return fit_fusion(*self.tuning, self.rule)
+
+
+@dataclass(frozen=True)
+class TrialDetails:
+    """What a written report needs to know of a trial besides."""
+
+    labels: Sequence[str]
+    networks: Sequence[str]
+    seconds_each: Sequence[float]
+    paths: Sequence[Path]
+    preprocessing: Preprocessing
+
+
+def by_recipe(trials: Sequence[Trial]) -> dict[tuple[str, str], list[Trial]]:
+    folds: dict[tuple[str, str], list[Trial]] = defaultdict(list)
+    for trial in trials:
+        folds[trial.data, trial.recipe].append(trial)
+    return folds
 
 
 class Score(Record):
@@ -95,10 +139,8 @@ def _score(folds: list[Trial]) -> tuple[Result, NDArray[np.bool_]]:
             euc=float(np.mean(eucs)) if eucs else None,
         )
 
-    def accuracy_of_first(networks: int) -> float:
-        winners = [fold.test.members[:networks].mean(axis=0).argmax(axis=1) for fold in folds]
-        return float((np.concatenate(winners) == truth).mean())
-
+    members = np.concatenate([fold.test.members for fold in folds], axis=1)
+    accuracies = cumulative_accuracy(members, truth)
     result = Result(
         data=first.data,
         recipe=first.recipe,
@@ -107,7 +149,7 @@ def _score(folds: list[Trial]) -> tuple[Result, NDArray[np.bool_]]:
         images=len(truth),
         seconds=round(sum(fold.seconds for fold in folds), 1),
         rules=scores,
-        accuracy_by_members=[accuracy_of_first(n) for n in first.networks_by_members],
+        accuracy_by_members=[accuracies[n - 1] for n in first.networks_by_members],
     )
     return result, right[first.rule]
 
@@ -130,3 +172,42 @@ def paired_bootstrap(
         interval=(low, high),
         p_value=min(1, 2 * (rarer_side + 1) / (_RESAMPLES + 1)),
     )
+
+
+def gather_report_data(trials: Sequence[Trial]) -> Iterator[ReportData]:
+    """What a written report shows of each data set and recipe, with its folds pooled."""
+    for (data, recipe), folds in by_recipe(trials).items():
+        described = [fold.details for fold in folds if fold.details]
+        fusions = [(fold.fusion, fold.test.members) for fold in folds]
+        rules = {
+            rule: _joined(fusion.fuse(test, rule) for fusion, test in fusions) for rule in RULES
+        }
+        yield ReportData(
+            title=f"{recipe} on {Path(data).name}",
+            labels=described[0].labels,
+            member_names=described[0].networks,
+            members=np.concatenate([fold.test.members for fold in folds], axis=1),
+            targets=np.concatenate([fold.test.targets for fold in folds]),
+            paths=[path for details in described for path in details.paths],
+            reading=described[0].preprocessing.reading,
+            rule=folds[0].rule,
+            fused=_joined(map(_calibrated, folds)),
+            rules=rules,
+            costs=np.mean([details.seconds_each for details in described], axis=0),
+            cost_unit="s of training a fold",
+        )
+
+
+def _joined(parts: Iterable[Fused]) -> Fused:
+    probabilities, winners = zip(*parts, strict=True)
+    return Fused(np.concatenate(probabilities), np.concatenate(winners))
+
+
+def _calibrated(fold: Trial) -> Fused:
+    """As a version trained on that fold would answer."""
+    assert fold.details
+    # A comparison exports nothing, so its members have no files.
+    shared = {"labels": fold.details.labels, "preprocessing": fold.details.preprocessing}
+    members = [Member(name=name, sha256="0" * 64, **shared) for name in fold.details.networks]
+    parts = {"tuning": fold.tuning, "check": fold.tuning}
+    return fit_version(Manifest.of("fold", members), parts, fold.rule).fuse(fold.test.members)

@@ -1,5 +1,6 @@
-"""Feeds a network from images that stay on its device, so that a GPU never waits for the host."""
+"""Brings batches of images to a network: from the host, or from the device's own memory."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
@@ -7,11 +8,10 @@ import torch
 from torch import Tensor
 
 from polyvote.common.arrays import Indices
+from polyvote.common.concurrency import map_ahead
 from polyvote.images.preprocessing import Preprocessing
-from polyvote.training.augmentations import augment
-from polyvote.training.augmentations.augmented import look_up
-from polyvote.training.imageset import ImageSet
-from polyvote.training.loop.batches import Feed
+from polyvote.training.augmentations import augment, find_augmentation
+from polyvote.training.datasets.dataset import ImageSet
 from polyvote.training.recipes import Settings
 
 _SHARE_OF_MEMORY = 0.25
@@ -23,7 +23,46 @@ _MIRRORS: dict[str, tuple[Callable[[Tensor], Tensor], ...]] = {
 }
 
 
-class ResidentFeed(Feed):
+def sample_batches(images: int, settings: Settings, seed: int) -> Iterator[list[Indices]]:
+    """The images of each batch, for one epoch after another without end."""
+    random = np.random.default_rng(seed)
+    whole = max(1, images // settings.batch_size)
+    fixed = np.array_split(random.permutation(images)[: whole * settings.batch_size], whole)
+    while True:
+        yield even_batches(random.permutation(images), settings) if settings.reshuffle else fixed
+
+
+def even_batches(images: Indices, settings: Settings) -> list[Indices]:
+    """Near-equal batches, since batch normalisation cannot work with a last batch of one."""
+    count = min(math.ceil(len(images) / settings.batch_size), len(images) // 2)
+    return np.array_split(images, max(1, count))
+
+
+class DataLoader:
+    def __init__(self, images: ImageSet, preprocessing: Preprocessing, device: str) -> None:
+        self.images, self.preprocessing, self.device = images, preprocessing, device
+
+    def __len__(self) -> int:
+        return len(self.images.targets)
+
+    def batches(
+        self, batches: Iterable[Indices], epoch: int = 0
+    ) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+        """Normalised channels-last images and their targets, made while the last are in use."""
+        targets = self.images.targets
+
+        def load(batch: Indices) -> tuple[torch.Tensor, torch.Tensor]:
+            inputs = self.preprocessing.normalise(self.images.pixels(batch, epoch))
+            return torch.from_numpy(inputs), torch.from_numpy(targets[batch])
+
+        for inputs, wanted in map_ahead(load, batches, ahead=2):
+            inputs = inputs.to(self.device).contiguous(memory_format=torch.channels_last)
+            yield inputs, wanted.to(self.device)
+
+
+class DeviceDataLoader(DataLoader):
+    """Keeps the images on the device, so that a GPU never waits for the host."""
+
     def __init__(
         self, images: ImageSet, preprocessing: Preprocessing, device: str, kind: str, seed: int
     ) -> None:
@@ -49,19 +88,21 @@ class ResidentFeed(Feed):
             yield inputs.contiguous(memory_format=torch.channels_last), self._targets[batch]
 
 
-def training_feed(
+def training_loader(
     plain: ImageSet,
     settings: Settings,
     preprocessing: Preprocessing,
     device: str,
     seed: int,
     free_bytes: int,
-) -> Feed:
+) -> DataLoader:
     """On the device if the images fit there, and their augmentation can be made there or ahead."""
-    augmentation = look_up(settings.augmentation, settings.flips)
+    augmentation = find_augmentation(settings.augmentation, settings.flips)
     images = augment(plain, settings.augmentation, seed=seed, flips=settings.flips)
     size = len(images.targets) * 3 * settings.size**2 * np.dtype(augmentation.dtype).itemsize
     kind = augmentation.kinds[0]
     if size > _SHARE_OF_MEMORY * free_bytes or (augmentation.fresh and kind not in _MIRRORS):
-        return Feed(images, preprocessing, device)
-    return ResidentFeed(plain if augmentation.fresh else images, preprocessing, device, kind, seed)
+        return DataLoader(images, preprocessing, device)
+    return DeviceDataLoader(
+        plain if augmentation.fresh else images, preprocessing, device, kind, seed
+    )

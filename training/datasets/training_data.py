@@ -3,7 +3,6 @@
 import functools
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 from typing import get_args
 
@@ -14,25 +13,17 @@ from polyvote.images import Reading
 from polyvote.images.inputs import read_file
 from polyvote.images.preprocessing import Preprocessing
 from polyvote.models.fitting import LabelledOutputs
-from polyvote.training.datasets import Dataset, Listing, Part, prepare
-from polyvote.training.datasets.wording import some
-from polyvote.training.imageset import Subset
+from polyvote.training.datasets.dataset import Dataset, Subset, prepare
+from polyvote.training.datasets.samples import Listing
+from polyvote.training.datasets.splits import Part
 from polyvote.training.progress import Progress
+from polyvote.training.wording import some
 
 HELD_OUT: tuple[Part, ...] = ("tuning", "check", "test")
 _PARITY_IMAGES = 6
 
 
-@dataclass(frozen=True)
-class Intake:
-    """How a user's files are to be taken in."""
-
-    reading: Reading
-    skip_bad: bool
-    scratch: Path
-
-
-class Material:
+class TrainingData:
     def __init__(self, datasets: dict[int, Dataset], *, learn_from_check: bool) -> None:
         self._datasets = datasets
         self.dataset = dataset = datasets[max(datasets)]
@@ -79,23 +70,25 @@ class Material:
 
 
 @contextmanager
-def open_material(
+def load_training_data(
     listing: Listing,
     sizes: set[int],
-    intake: Intake,
     progress: Progress,
     *,
+    reading: Reading,
+    skip_bad: bool,
+    scratch: Path,
     known: Mapping[str, Part] | None = None,
     learn_from_check: bool = False,
-) -> Iterator[Material]:
+) -> Iterator[TrainingData]:
     """The largest size decides the check and the split, so that all members share them."""
     side = max(sizes)
     with ExitStack() as stack:
         dataset = prepare(
             listing,
-            Preprocessing(height=side, width=side, reading=intake.reading),
-            scratch=intake.scratch,
-            skip_bad=intake.skip_bad,
+            Preprocessing(height=side, width=side, reading=reading),
+            scratch=scratch,
+            skip_bad=skip_bad,
             known=known or {},
             on_progress=functools.partial(progress.update, "Reading images"),
         )
@@ -103,5 +96,5 @@ def open_material(
         for note in dataset.notes:
             progress.note(note)
         for size in sizes - {side}:
-            datasets[size] = stack.enter_context(dataset.at_size(size, intake.scratch))
-        yield Material(datasets, learn_from_check=learn_from_check)
+            datasets[size] = stack.enter_context(dataset.at_size(size, scratch))
+        yield TrainingData(datasets, learn_from_check=learn_from_check)

@@ -1,4 +1,4 @@
-"""Keeps finished networks on disk, so that an interrupted run resumes."""
+"""Keeps trained networks on disk, so that an interrupted run resumes."""
 
 import shutil
 from collections.abc import Iterable, Iterator
@@ -19,7 +19,7 @@ from polyvote.models.manifest import Member
 from polyvote.training.progress import Progress
 
 
-class Facts(Record):
+class TrainingSummary(Record):
     """What is known of a network once it has been trained."""
 
     seconds: float
@@ -36,35 +36,37 @@ class Facts(Record):
 
 
 @dataclass(frozen=True)
-class Finished:
-    facts: Facts
+class TrainedNetwork:
+    summary: TrainingSummary
     held_out: Probabilities
     """Its answers, [images, classes], on the images that it did not learn from."""
 
 
 @dataclass(frozen=True)
-class Workspace:
-    """Networks lie here under keys that stand for everything that made them."""
+class Checkpoints:
+    """Trained networks, each under a hash of everything that went into it."""
 
     folder: Path
 
     def model_path(self, key: str) -> Path:
         return self.folder / f"{key}.onnx"
 
-    def save(self, key: str, finished: Finished) -> None:
-        """The facts are written last: they mark the network as finished."""
+    def save(self, key: str, trained: TrainedNetwork) -> None:
+        """The summary is written last: it marks the network as finished."""
         with atomic_write(self.folder / f"{key}.npy") as file:
-            np.save(file, finished.held_out)
-        self.write(f"{key}.json", finished.facts.model_dump_json().encode())
+            np.save(file, trained.held_out)
+        self.write(f"{key}.json", trained.summary.model_dump_json().encode())
 
     def has_networks(self) -> bool:
         return any(self.folder.glob("*.json"))
 
-    def load(self, key: str) -> Finished | None:
+    def load(self, key: str) -> TrainedNetwork | None:
         try:
-            facts = Facts.model_validate_json((self.folder / f"{key}.json").read_bytes())
-            intact = not facts.member or hash_file(self.model_path(key)) == facts.member.sha256
-            return Finished(facts, np.load(self.folder / f"{key}.npy")) if intact else None
+            summary = TrainingSummary.model_validate_json(
+                (self.folder / f"{key}.json").read_bytes()
+            )
+            intact = not summary.member or hash_file(self.model_path(key)) == summary.member.sha256
+            return TrainedNetwork(summary, np.load(self.folder / f"{key}.npy")) if intact else None
         except (OSError, ValueError, EOFError):
             return None
 
@@ -74,8 +76,8 @@ class Workspace:
     def sigma_path(self, key: str) -> Path:
         return self.folder / f"{key}.sigma"
 
-    def inheritance(self, key: str) -> list[Path]:
-        """What a network leaves to its perturbed copies."""
+    def files_for_copies(self, key: str) -> list[Path]:
+        """What a network's perturbed copies start from."""
         return [path for path in (self.weights_path(key), self.sigma_path(key)) if path.exists()]
 
     def save_weights(self, key: str, state: dict[str, Tensor]) -> None:
@@ -95,7 +97,9 @@ class Workspace:
 
 
 @contextmanager
-def open_workspace(folder: Path, progress: Progress, *, keep: bool = False) -> Iterator[Workspace]:
+def open_checkpoints(
+    folder: Path, progress: Progress, *, keep: bool = False
+) -> Iterator[Checkpoints]:
     """For one process at a time. Unless told to `keep` it, it is removed once the work succeeds."""
     lock = FileLock(folder.with_name(f"{folder.name}.lock"))
     try:
@@ -104,7 +108,7 @@ def open_workspace(folder: Path, progress: Progress, *, keep: bool = False) -> I
         progress.note("The same training is running in another process; waiting for it to end.")
         lock.acquire()
     try:
-        yield Workspace(folder)
+        yield Checkpoints(folder)
         if not keep:
             shutil.rmtree(folder)
     finally:

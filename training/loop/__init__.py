@@ -1,1 +1,0 @@
-"""How one network learns: its batches, steps and epochs."""
