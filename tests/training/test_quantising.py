@@ -12,11 +12,10 @@ from polyvote.models.fitting import LabelledOutputs
 from polyvote.models.graph import Graph
 from polyvote.training.activations import ACTIVATIONS, replace_activations
 from polyvote.training.export import export_onnx
-from polyvote.training.quantising.balancing import balance
-from polyvote.training.quantising.building import METHODS
-from polyvote.training.quantising.narrowing import find_activations, narrow
-from polyvote.training.quantising.observing import observe
-from polyvote.training.quantising.rounding import candidates, round_to_int8
+from polyvote.training.quantising.activations import find_activations, simplify_activation
+from polyvote.training.quantising.equalisation import equalise
+from polyvote.training.quantising.qdq import candidates, observe, quantise
+from polyvote.training.quantising.variant import METHODS
 from tests.support.models import SIDE, residual_model
 from tests.training.conftest import write_tinted
 
@@ -32,23 +31,23 @@ def run(model):
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_balancing_keeps_the_network_and_evens_out_its_channels(tmp_path, seed):
+def test_equalising_keeps_the_network_and_evens_out_its_channels(tmp_path, seed):
     graph = Graph(model := onnx.load(residual_model(tmp_path / "m.onnx", seed)))
     exact, watched = run(model), [node.input[0] for node in candidates(graph)]
     before = observe(graph, watched, INPUTS)
-    balance(graph, seen := dict(before))
+    equalise(graph, stats := dict(before))
     assert run(graph.to_model()) == pytest.approx(exact, abs=1e-5)
     for name, after in observe(graph, watched, INPUTS).items():
-        assert seen[name].high == pytest.approx(after.high, abs=1e-5)
-    assert np.median(seen["b"].high) > 1.3 * np.median(before["b"].high)
+        assert stats[name].high == pytest.approx(after.high, abs=1e-5)
+    assert np.median(stats["b"].high) > 1.3 * np.median(before["b"].high)
     for method in METHODS:
-        onnx.checker.check_model(rounded := round_to_int8(graph, seen, method))
+        onnx.checker.check_model(rounded := quantise(graph, stats, method))
         assert 0 < abs(run(rounded) - exact).max() < 0.01
 
 
 @pytest.mark.parametrize("name", ACTIVATIONS)
 @pytest.mark.parametrize("max_input", [1, 255])
-def test_narrowing_replaces_an_activation_only_where_nothing_changes(tmp_path, name, max_input):
+def test_an_activation_is_simplified_only_where_nothing_changes(tmp_path, name, max_input):
     torch.manual_seed(0)
     network = nn.Sequential(nn.Conv2d(3, 6, 3), nn.ReLU(), nn.Conv2d(6, 2, 1), nn.Flatten()).eval()
     replace_activations(network, SIDE, pool=[name], seed=0, max_input=max_input)
@@ -58,12 +57,22 @@ def test_narrowing_replaces_an_activation_only_where_nothing_changes(tmp_path, n
     export_onnx(network, about, tmp_path / "m.onnx")
     graph = Graph(model := onnx.load(tmp_path / "m.onnx"))
     exact, found = run(model), find_activations(graph)
-    seen = observe(graph, [activation.source for activation in found], INPUTS)
+    stats = observe(graph, [activation.source for activation in found], INPUTS)
     for activation in found:
-        narrow(graph, activation, seen[activation.source])
+        simplify_activation(graph, activation, stats[activation.source])
     assert run(narrowed := graph.to_model()) == pytest.approx(exact, abs=0.01)
     if max_input == 255 and name in ("melu8", "symmetric_galu", "splash"):
         assert [node.op_type for node in narrowed.graph.node][1:4] == ["PRelu", "Mul", "Add"]
+
+
+def test_convolutions_that_read_one_tensor_are_quantised_together(tmp_path):
+    """OpenVINO gives wrong answers where only one of them is."""
+    graph = Graph(onnx.load(residual_model(tmp_path / "m.onnx")))
+    graph.nodes[5].input[1] = "projected"  # the shortcut, as in a ResNet's first block
+    graph.nodes.insert(5, onnx.helper.make_node("Conv", ["a", "last"], ["projected"]))
+    stats = observe(graph, [node.input[0] for node in candidates(graph)], INPUTS)
+    nodes = quantise(graph, stats, METHODS[-1]).graph.node
+    assert [node.input[0] for node in nodes if node.op_type == "QuantizeLinear"] == ["b", "c"]
 
 
 def test_a_budget_passes_over_a_good_member_that_is_too_slow():

@@ -1,7 +1,13 @@
-"""Chooses each member's precision on the tuning split, and gates the result on the check split."""
+"""Builds a version's int8 variant: tuned on the tuning split, and gated on the check split.
 
+Stopping this loses nothing but the variant.
+"""
+
+import dataclasses
+import math
 import time
 from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +17,7 @@ from polyvote.common.arrays import Pixels, Probabilities
 from polyvote.common.errors import EngineError
 from polyvote.common.files import hash_bytes, hash_file
 from polyvote.common.machine import usable_cores
+from polyvote.common.records import Reference
 from polyvote.engines import INT8, Plan
 from polyvote.engines.interface import machine_key
 from polyvote.engines.trial import answers, measure_parity
@@ -18,17 +25,17 @@ from polyvote.models.gate import COPIES, MAX_PROBES, MIN_IMAGES, augmented, chan
 from polyvote.models.graph import Graph
 from polyvote.models.manifest import Bundle, Manifest, Member
 from polyvote.models.variants import Variant, save_check
+from polyvote.registry import Registry
 from polyvote.training.progress import Progress
-from polyvote.training.quantising.balancing import balance
-from polyvote.training.quantising.narrowing import find_activations, narrow
-from polyvote.training.quantising.observing import Seen, observe
-from polyvote.training.quantising.rounding import Method, candidates, round_to_int8
+from polyvote.training.quantising.activations import find_activations, simplify_activation
+from polyvote.training.quantising.equalisation import equalise
+from polyvote.training.quantising.qdq import ChannelStats, Method, candidates, observe, quantise
 
 # From the fastest to the most exact. After the last comes floating point.
 METHODS = (
-    Method("whole", round_shortcuts=True),
-    Method("with float shortcuts", round_shortcuts=False),
-    Method("with a float first quarter", round_shortcuts=False, float_share=0.25),
+    Method("whole", int8_shortcuts=True),
+    Method("with float shortcuts", int8_shortcuts=False),
+    Method("with a float first quarter", int8_shortcuts=False, float_share=0.25),
 )
 _CALIBRATION_IMAGES = 32
 _TUNING_COPIES = 2
@@ -53,7 +60,7 @@ def build_int8(
 
     progress.note("Checking int8 against float32 on the check split.")
     expected, found = (
-        builder.ask(bundle.manifest, precision, check, COPIES) for precision in ("fp32", "int8")
+        builder.run(bundle.manifest, precision, check, COPIES) for precision in ("fp32", "int8")
     )
     parity = measure_parity(bundle.manifest, expected, found)
     variant = Variant(precision="int8", method=builder.method, parity=parity)
@@ -71,7 +78,7 @@ class _Builder:
         self.files = dict(bundle.files)
         self.replaced: dict[str, str] = {}
         self._steps: dict[str, int] = {}  # each member's place in METHODS, by its file's hash
-        self._seen: dict[str, dict[str, Seen]] = {}
+        self._stats: dict[str, dict[str, ChannelStats]] = {}
 
     @property
     def method(self) -> str:
@@ -88,7 +95,7 @@ class _Builder:
         if not self.replaced:
             raise EngineError("the members have no convolutions to run in int8")
         expected, found = (
-            self.ask(self._manifest, precision, self._tuning, _TUNING_COPIES)
+            self.run(self._manifest, precision, self._tuning, _TUNING_COPIES)
             for precision in ("fp32", "int8")
         )
         while time.monotonic() < deadline:
@@ -109,9 +116,9 @@ class _Builder:
             changed = [n for n, member in enumerate(members) if member.sha256 == worst.sha256]
             only = {"members": tuple(members[n] for n in changed), "early_exit": None}
             alone = self._manifest.model_copy(update=only)
-            found[changed] = self.ask(alone, "int8", self._tuning, _TUNING_COPIES)
+            found[changed] = self.run(alone, "int8", self._tuning, _TUNING_COPIES)
 
-    def ask(self, manifest: Manifest, precision: str, images: Pixels, each: int) -> Probabilities:
+    def run(self, manifest: Manifest, precision: str, images: Pixels, each: int) -> Probabilities:
         """The members' answers on `each` augmented copies of every image."""
         plan = Plan.reference(cores=usable_cores(), members=usable_cores())
         files = self.files
@@ -129,16 +136,40 @@ class _Builder:
         if self._steps[digest] == len(METHODS):
             return
         activations = find_activations(graph)
-        if digest not in self._seen:
+        if digest not in self._stats:
             watched = [n.input[0] for n in candidates(graph)] + [a.source for a in activations]
             prepare = member.preprocessing
             pixels = np.stack([prepare.resize(x) for x in self._tuning[:_CALIBRATION_IMAGES]])
-            self._seen[digest] = observe(graph, watched, list(prepare.normalise(pixels)))
-        seen = dict(self._seen[digest])
-        for activation in (each for each in activations if each.source in seen):
-            narrow(graph, activation, seen[activation.source])
-        balance(graph, seen)
-        content = round_to_int8(graph, seen, METHODS[step]).SerializeToString()
+            self._stats[digest] = observe(graph, watched, list(prepare.normalise(pixels)))
+        stats = dict(self._stats[digest])
+        for activation in (each for each in activations if each.source in stats):
+            simplify_activation(graph, activation, stats[activation.source])
+        equalise(graph, stats)
+        content = quantise(graph, stats, METHODS[step]).SerializeToString()
         self.replaced[digest] = new = hash_bytes(content)
         self.files[new] = self._folder / new
         self.files[new].write_bytes(content)
+
+
+def attach_int8(
+    registry: Registry,
+    versions: Sequence[Manifest],
+    tuning: Pixels,
+    check: Pixels,
+    progress: Progress,
+    deadline: float = math.inf,
+) -> Variant | None:
+    """It is gated for the first of `versions`. The others must have the same members."""
+    first, *others = (registry.resolve(Reference(each.name, each.version)) for each in versions)
+    plain = dataclasses.replace(first.bundle, variants={})
+    with registry.scratch() as scratch:
+        try:
+            variant, files = build_int8(plain, tuning, check, scratch, progress, deadline)
+        except EngineError as error:
+            progress.note(f"No int8 variant was built: {error}.")
+            return None
+        for stored in (first, *others):
+            had = stored.bundle.variants.get(variant.precision)
+            if variant.files or not (had and had.files):  # a failure never replaces a pass
+                registry.attach(stored.id, variant if stored is first else variant.unchecked, files)
+    return variant

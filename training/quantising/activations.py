@@ -14,7 +14,7 @@ from onnx.reference import ReferenceEvaluator
 
 from polyvote.common.arrays import Floats
 from polyvote.models.graph import Graph
-from polyvote.training.quantising.observing import Seen
+from polyvote.training.quantising.qdq import ChannelStats
 
 _ELEMENTWISE = {"Add", "Sub", "Mul", "Neg", "Relu", "PRelu", "Clip"}
 _HEADROOM = 2  # times the largest value seen
@@ -50,15 +50,15 @@ def find_activations(graph: Graph) -> list[Activation]:
     ]
 
 
-def narrow(graph: Graph, activation: Activation, seen: Seen) -> None:
+def simplify_activation(graph: Graph, activation: Activation, stats: ChannelStats) -> None:
     """Replace the activation if two slopes describe it, and else leave it."""
-    reach = _HEADROOM * np.maximum(seen.reach, 1e-3)[:, None]
-    x = reach * np.linspace(-1, 1, 65, dtype=np.float32)
+    magnitude = _HEADROOM * np.maximum(stats.magnitude, 1e-3)[:, None]
+    x = magnitude * np.linspace(-1, 1, 65, dtype=np.float32)
     y = _evaluate(graph, activation, x)
     if y.shape != x.shape:
         return
     offset = y[:, 32:33]
-    left, right = (offset - y[:, :1]) / reach, (y[:, -1:] - offset) / reach
+    left, right = (offset - y[:, :1]) / magnitude, (y[:, -1:] - offset) / magnitude
     error = abs(np.where(x < 0, left, right) * x + offset - y).max()
     if not (error <= _TOLERANCE * np.ptp(y) / _HEADROOM and abs(right).min() > 1e-3):
         return
