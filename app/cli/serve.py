@@ -43,7 +43,7 @@ def _serve_on_ray(
     home: Home,
 ) -> None:
     from polyvote.app.credentials import credentials_for
-    from polyvote.app.server.logs import configure_logging
+    from polyvote.app.server.monitoring import configure_logging
     from polyvote.app.server.run import open_port
     from polyvote.common.cluster import LOCAL, connected
     from polyvote.common.records import Reference
@@ -64,7 +64,7 @@ def _serve_on_ray(
     theirs = dataclasses.replace(home, home=registry.home if address == LOCAL else None)
     configure_logging()
     with connected(address, registry.home, logs=True):
-        from polyvote.app.server.on_ray import run_replicas
+        from polyvote.app.server.ray_serve import run_replicas
 
         run_replicas(theirs, settings, options, limits, credentials, counts)
 

@@ -1,4 +1,4 @@
-"""Refusals, and the one place where any error becomes an HTTP reply."""
+"""The one place where any error becomes an HTTP reply."""
 
 import logging
 import math
@@ -16,7 +16,7 @@ from polyvote.inference.replies import Problem
 
 logger = logging.getLogger(__name__)
 
-CALLER_LEFT = 499  # nginx's convention; only logs and metrics ever see it
+CLIENT_CLOSED_REQUEST = 499  # nginx's convention; only logs and metrics ever see it
 
 _STATUS_OF = {
     errors.InvalidInputError: 422,
@@ -30,7 +30,7 @@ class ErrorReply(BaseModel):
     error: Problem
 
 
-class RefusalError(HTTPException):
+class ApiError(HTTPException):
     """An HTTPException, because FastAPI lets no other kind out of reading a body."""
 
     def __init__(self, status: int, code: str, message: str, retry_after_s: float | None = None):
@@ -41,38 +41,40 @@ class RefusalError(HTTPException):
         self.code = code
 
 
-def too_large(message: str) -> RefusalError:
-    return RefusalError(413, "too_large", message)
+def too_large(message: str) -> ApiError:
+    return ApiError(413, "too_large", message)
 
 
-def overloaded(message: str, retry_after_s: float) -> RefusalError:
-    return RefusalError(429, "overloaded", message, retry_after_s)
+def overloaded(message: str, retry_after_s: float) -> ApiError:
+    return ApiError(429, "overloaded", message, retry_after_s)
 
 
-def as_refusal(error: Exception) -> RefusalError:
+def as_api_error(error: Exception) -> ApiError:
     match error:
-        case RefusalError():
+        case ApiError():
             return error
         case HTTPException(status_code=status):
-            refusal = RefusalError(status, HTTPStatus(status).name.lower(), error.detail)
-            refusal.headers = error.headers
-            return refusal
+            api_error = ApiError(status, HTTPStatus(status).name.lower(), error.detail)
+            api_error.headers = error.headers
+            return api_error
         case RequestValidationError():
-            return RefusalError(422, "invalid_input", describe_problems(error.errors()))
+            return ApiError(422, "invalid_input", describe_problems(error.errors()))
         case ClientDisconnect():
-            return RefusalError(CALLER_LEFT, "caller_left", "the caller closed the connection")
+            return ApiError(
+                CLIENT_CLOSED_REQUEST, "caller_left", "the client closed the connection"
+            )
     for kind, status in _STATUS_OF.items():
         if isinstance(error, kind):
-            return RefusalError(status, error.code, str(error))
+            return ApiError(status, error.code, str(error))
     logger.error("unexpected error", exc_info=error)
-    return RefusalError(500, "internal_error", "the server's log has the details")
+    return ApiError(500, "internal_error", "the server's log has the details")
 
 
-def error_response(refusal: RefusalError, path: str) -> Response:
+def error_response(api_error: ApiError, path: str) -> Response:
     # JSON can smuggle in half a surrogate pair, which a message may quote and UTF-8 cannot hold.
-    message = refusal.detail.encode(errors="replace").decode()
+    message = api_error.detail.encode(errors="replace").decode()
     if f"{path}/".startswith("/v2/"):  # that protocol has its own form
-        status = 400 if refusal.status_code == 422 else refusal.status_code
-        return JSONResponse({"error": f"{refusal.code}: {message}"}, status, refusal.headers)
-    body = ErrorReply(error=Problem(code=refusal.code, message=message)).model_dump_json()
-    return Response(body, refusal.status_code, refusal.headers, "application/json")
+        status = 400 if api_error.status_code == 422 else api_error.status_code
+        return JSONResponse({"error": f"{api_error.code}: {message}"}, status, api_error.headers)
+    body = ErrorReply(error=Problem(code=api_error.code, message=message)).model_dump_json()
+    return Response(body, api_error.status_code, api_error.headers, "application/json")

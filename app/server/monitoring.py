@@ -1,6 +1,10 @@
-"""The server's Prometheus metrics."""
+"""The server's Prometheus metrics, and its log: one JSON object a line on standard error."""
 
+import json
+import logging
 from collections.abc import Iterator
+from contextvars import ContextVar
+from datetime import UTC, datetime
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metric, ProcessCollector
 
@@ -8,6 +12,7 @@ from polyvote.inference.replies import Failure, PredictReply
 
 _STAGES = ("decode", "queue", "inference", "fusion", "total")
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 120)
+request_id: ContextVar[str | None] = ContextVar("request_id", default=None)
 
 
 class Monitor:
@@ -69,9 +74,31 @@ class Monitor:
         name = reply.ensemble
         for stage in _STAGES:
             self._stage_seconds.labels(name, stage).observe(getattr(reply.timing_ms, stage) / 1000)
-        for answer in reply.predictions:
-            if isinstance(answer, Failure):
-                self._bad_images.labels(name, answer.error.code).inc()
+        for result in reply.predictions:
+            if isinstance(result, Failure):
+                self._bad_images.labels(name, result.error.code).inc()
             else:
-                self._predictions.labels(name, answer.label).inc()
-                self._disagreement.labels(name).observe(1 - answer.agreement)
+                self._predictions.labels(name, result.label).inc()
+                self._disagreement.labels(name).observe(1 - result.agreement)
+
+
+class JsonFormatter(logging.Formatter):
+    """Adds the dictionary that a call gives as `extra={"fields": ...}`."""
+
+    def format(self, record: logging.LogRecord) -> str:
+        entry = {
+            "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
+            "level": record.levelname.lower(),
+            "message": record.getMessage(),
+            "request_id": request_id.get(),
+            **getattr(record, "fields", {}),
+            "traceback": record.exc_info and self.formatException(record.exc_info),
+        }
+        return json.dumps({key: value for key, value in entry.items() if value is not None})
+
+
+def configure_logging() -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(JsonFormatter())
+    logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)
+    logging.getLogger("polyvote.app").setLevel(logging.INFO)

@@ -1,15 +1,17 @@
 """Runs the application under uvicorn until it is told to stop."""
 
+import asyncio
 import logging
 import signal
 import socket
+import sys
 
 import uvicorn
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from polyvote.app.credentials import credentials_for
-from polyvote.app.server.connections import http_protocol
-from polyvote.app.server.factory import create_app
-from polyvote.app.server.logs import configure_logging
+from polyvote.app.server.application import create_app
+from polyvote.app.server.monitoring import configure_logging
 from polyvote.app.server.service import Service
 from polyvote.app.settings import Limits, ServerSettings
 from polyvote.common.options import EngineOptions
@@ -22,6 +24,8 @@ logger = logging.getLogger(__name__)
 
 # Longer than proxies and clients keep an idle connection, so that they close it first.
 KEEP_ALIVE_S = 75
+HEADER_TIMEOUT_S = 10
+_MAX_OPEN_FILES = 10_240  # macOS allows no more
 
 
 def run_server(
@@ -67,3 +71,65 @@ def open_port(host: str, port: int, backlog: int | None = None) -> socket.socket
 def announce(host: str, port: int) -> None:
     url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
     logger.info("listening on %s", url, extra={"fields": {"url": url}})
+
+
+def http_protocol() -> type[asyncio.Protocol]:
+    """uvicorn's protocol, closing idle connections so that they cannot use up the open files.
+
+    uvicorn itself times only the silence after a reply, and any byte ends that. Here, connections
+    with no request in progress have a deadline, and together may hold half of the files.
+    """
+    max_waiting = _raise_file_limit() // 2
+    waiting: dict[HttpToolsProtocol, asyncio.TimerHandle] = {}  # the longest wait first
+
+    def stop_waiting(connection: HttpToolsProtocol) -> None:
+        if timer := waiting.pop(connection, None):
+            timer.cancel()
+
+    def close(connection: HttpToolsProtocol) -> None:
+        stop_waiting(connection)
+        connection.transport.close()
+
+    def wait(connection: HttpToolsProtocol, seconds: float) -> None:
+        stop_waiting(connection)
+        waiting[connection] = connection.loop.call_later(seconds, close, connection)
+        if len(waiting) > max_waiting:
+            close(next(iter(waiting)))
+
+    class Protocol(HttpToolsProtocol):
+        def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+            super().connection_made(transport)
+            wait(self, HEADER_TIMEOUT_S)
+
+        def on_message_begin(self) -> None:
+            super().on_message_begin()
+            if self in waiting:
+                wait(self, HEADER_TIMEOUT_S)
+
+        def on_headers_complete(self) -> None:
+            stop_waiting(self)
+            super().on_headers_complete()
+
+        def on_response_complete(self) -> None:
+            super().on_response_complete()
+            if self.cycle.response_complete and not self.transport.is_closing():
+                wait(self, self.timeout_keep_alive)
+
+        def connection_lost(self, exc: Exception | None) -> None:
+            stop_waiting(self)
+            super().connection_lost(exc)
+
+    return Protocol
+
+
+def _raise_file_limit() -> int:
+    """Returns how many files the process may open. The usual default is only 1,024."""
+    if sys.platform == "win32":
+        return _MAX_OPEN_FILES
+    import resource
+
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    soft, hard = (sys.maxsize if each == resource.RLIM_INFINITY else each for each in limits)
+    if soft < (wanted := min(hard, _MAX_OPEN_FILES)):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, limits[1]))
+    return max(soft, wanted)

@@ -8,9 +8,9 @@ from typing import Annotated
 
 from fastapi import Depends, Request
 
+from polyvote.app.server.model_cache import ModelCache
 from polyvote.app.server.monitoring import Monitor
-from polyvote.app.server.residents import Residents
-from polyvote.app.server.routing import Routing
+from polyvote.app.server.version_router import VersionRouter
 from polyvote.app.settings import Limits
 from polyvote.common.errors import PolyvoteError
 from polyvote.common.options import EngineOptions
@@ -33,8 +33,8 @@ class Service:
         self.replica = replica
         self.registry, self.limits, self._default = registry, limits, default
         self.monitor = Monitor(replica)
-        self.residents = Residents(registry, options, limits, self.monitor)
-        self.routing = Routing(registry, self.residents, default, limits.max_queue)
+        self.model_cache = ModelCache(registry, options, limits, self.monitor)
+        self.versions = VersionRouter(registry, self.model_cache, default, limits.max_queue)
         self.checking_model = asyncio.Lock()
         self.ready = False
 
@@ -48,21 +48,21 @@ class Service:
                     await self.get_ready()
             except Exception as error:
                 return on_failure(error)
-            return await self.routing.follow_registry()
+            return await self.versions.follow_registry()
 
         task = asyncio.create_task(run())
         yield
         task.cancel()
-        await self.residents.close()
+        await self.model_cache.close()
 
     async def get_ready(self) -> None:
-        await self.routing.refresh()
+        await self.versions.refresh()
         if self._default:
-            await self.routing.load(self._default)
-        elif len(self.routing.names) == 1:
+            await self.versions.load(self._default)
+        elif len(self.versions.names) == 1:
             with contextlib.suppress(PolyvoteError):  # nobody asked for it by name
-                await self.routing.load(Reference(self.routing.names[0]))
-        elif not self.routing.names:
+                await self.versions.load(Reference(self.versions.names[0]))
+        elif not self.versions.names:
             logger.info("there are no ensembles yet; %s", HOW_TO_TRAIN)
         self.ready = True
         logger.info("ready")
@@ -73,4 +73,4 @@ async def _service(request: Request) -> Service:
     return service
 
 
-TheService = Annotated[Service, Depends(_service)]
+ServiceDep = Annotated[Service, Depends(_service)]

@@ -108,6 +108,11 @@ class PredictOptions:
                 "an intensity range is two finite numbers LOW,HIGH with LOW < HIGH"
             )
 
+    @property
+    def needs_pixels(self) -> bool:
+        """Whether the resized images must be kept after the members have run."""
+        return self.explain or self.preview
+
 
 JSON_ONLY = frozenset(each.name for each in fields(PredictOptions) if "json_only" in each.metadata)
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -9,20 +10,19 @@ import numpy as np
 from numpy.typing import NDArray
 
 from polyvote.common.arrays import Indices, Probabilities
-from polyvote.common.concurrency import batched, map_ahead
 from polyvote.common.errors import DataError, ImageError, PolyvoteError
 from polyvote.common.files import hash_bytes, hash_pixels
 from polyvote.common.options import PredictOptions
 from polyvote.engines.gpu.devices import INPUT_BUFFERS
-from polyvote.engines.pool import Prepared
 from polyvote.images.inputs import read_file
 from polyvote.inference.ensemble import Ensemble
+from polyvote.inference.pipeline import Item
 from polyvote.inference.replies import Failure, Problem, Timing
 
 
 @dataclass(frozen=True)
 class Scores:
-    """Every member's answers on the files that could be used."""
+    """Every member's probabilities on the files that could be used."""
 
     members: Probabilities  # [members, images, classes]
     targets: Indices
@@ -46,53 +46,56 @@ def score(
     ensemble: Ensemble,
     labelled: Sequence[tuple[Path, str]],
     used: Mapping[str, str],
-    question: PredictOptions,
+    options: PredictOptions,
     on_progress: Callable[[int, int], None],
     most: float = math.inf,
 ) -> Scores:
     """`used` has the reason to leave an image out, by its hash. It stops near `most` images."""
-    ensemble.manifest.choose_mode(question.mode, question.fusion)
+    ensemble.manifest.choose_mode(options.mode, options.fusion)
     column = _match_labels({label for _, label in labelled}, ensemble.manifest.labels)
     hashes: dict[int, tuple[str, str]] = {}
+    reasons: dict[int, str] = {}
 
-    def decode(position: int) -> Prepared | ImageError | str:
-        """Or the reason to leave the image out, which may have been used in another file."""
+    def decode(position: int) -> Item:
+        """An image is left out by its pixels too, since it may have been used in another file."""
+        path = labelled[position][0]
         try:
-            data = read_file(labelled[position][0])
+            data = read_file(path)
         except ImageError as error:
-            return error
-        if (file_hash := hash_bytes(data)) in used:
-            return used[file_hash]
-        image, _ = ensemble.decode(data, question)
-        if isinstance(image, ImageError):
-            return image
-        pixel_hashes = [hash_pixels(view) for view in image]
-        hashes[position] = file_hash, pixel_hashes[0]
-        return next((used[each] for each in pixel_hashes if each in used), image)
+            return Item(str(path), output=error)
+        item, found = Item(str(path)), [hash_bytes(data)]
+        if (
+            found[0] not in used
+            and (item := ensemble.pipeline.decode(str(path), data, options)).inputs
+        ):
+            found += map(hash_pixels, item.inputs)
+            hashes[position] = found[0], found[1]
+        if known := [each for each in found if each in used]:
+            reasons[position], item.inputs = used[known[0]], ()
+        return item
 
     scored: dict[int, Probabilities] = {}
     left_out: dict[int, str] = {}
-    failures, timing = [], Timing()
-    decoded = enumerate(map_ahead(decode, range(len(labelled))))
-    for batch in batched(decoded, ensemble.batch_size):
-        left_out |= {position: image for position, image in batch if isinstance(image, str)}
-        unseen = {position: image for position, image in batch if not isinstance(image, str)}
-        outcomes = ensemble.outcomes(list(unseen.values()), timing)
-        for position, outcome in zip(unseen, outcomes, strict=True):
-            if isinstance(outcome, PolyvoteError):
-                name = str(labelled[position][0])
-                failures.append(Failure(filename=name, error=Problem.of(outcome)))
-            else:
-                scored[position] = outcome
-        on_progress(batch[-1][0] + 1, len(labelled))
-        if len(scored) >= most:
-            break
+    failures, timing, done = [], Timing(), 0
+    with closing(ensemble.pipeline.stream(range(len(labelled)), decode, "full")) as batches:
+        for items, spent in batches:
+            timing.add(spent)
+            for position, item in enumerate(items, done):
+                if position in reasons:
+                    left_out[position] = reasons[position]
+                elif isinstance(item.output, PolyvoteError):
+                    failures.append(Failure(filename=item.filename, error=Problem.of(item.output)))
+                else:
+                    scored[position] = item.output
+            done += len(items)
+            on_progress(done, len(labelled))
+            if len(scored) >= most:
+                break
 
     shape = len(ensemble.manifest.members), len(ensemble.manifest.labels)
     plan, busy_ms = ensemble.choice.plan, np.array(list(timing.members.values()))
-    at_once = plan.workers // (
-        INPUT_BUFFERS if plan.device == "cuda" else 1
-    )  # a card has one thread
+    # A GPU has several workers, but runs one call at a time.
+    at_once = plan.workers // (INPUT_BUFFERS if plan.device == "cuda" else 1)
     return Scores(
         members=np.reshape(list(scored.values()), (-1, *shape)).swapaxes(0, 1),
         targets=np.array([column[labelled[position][1]] for position in scored]),

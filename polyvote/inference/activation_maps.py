@@ -1,9 +1,10 @@
 """Class activation maps (Zhou et al. 2016): where in an image the members saw the label.
 
-The members are opened a second time for this, one after another, and closed again. So serving pays
-nothing until someone asks, and then the memory of one member.
+A map needs a member's last feature maps, which the serving engines do not return. So the members
+are opened a second time, in ONNX Runtime on the CPU, when the first explanation is asked for.
 """
 
+import threading
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -23,7 +24,9 @@ from polyvote.models.graph import Graph
 from polyvote.models.manifest import Bundle, Member
 
 _MOST_CELLS = 32  # along a side
-_COPIES = 4  # of a member's weights, while it is being opened
+# Of a member's weights. An open session keeps the file's bytes beside its own tensors.
+_COPIES_WHILE_OPENING, _COPIES_WHILE_OPEN = 4, 2
+_SESSION_BYTES = 2 << 20
 _WORKING_BYTES = 4 << 20
 _RESHAPING = {"Identity", "Flatten", "Reshape", "Squeeze", "Dropout"}
 
@@ -33,41 +36,82 @@ class _Head(NamedTuple):
     weights: Floats  # [channels, classes]
 
 
-def memory_needed(bundle: Bundle) -> int:
-    """The most bytes that `explain` takes."""
-    paths = (bundle.files[member.sha256] for member in _explained(bundle))
-    largest = max((path.stat().st_size for path in paths if path.is_file()), default=0)
-    return _COPIES * largest + _WORKING_BYTES
+class _Session(NamedTuple):
+    runtime: Any
+    head: _Head
 
 
-def explain(
-    bundle: Bundle, images: Sequence[Mapping[Preprocessing, Pixels]], labels: Sequence[str]
-) -> list[Explanation]:
-    """For each image, the map of its label. A member that cannot give one is named in the note."""
-    maps: dict[str, list[Floats]] = {}
-    lacking = []
-    for member in _explained(bundle):
-        try:
-            if (
-                member.preprocessing.crop_share
-                != bundle.manifest.members[0].preprocessing.crop_share
-            ):
-                raise EngineError("it sees another crop than the first member")
-            views = [image[member.preprocessing] for image in images]
-            maps[member.name] = _maps(member, bundle.files[member.sha256], views, labels)
-        except (EngineError, DamagedFileError, OSError) as error:
-            cause = error.strerror if isinstance(error, OSError) else error
-            lacking.append(f"{member.name}: {cause}")
-    note = "; ".join(lacking) or None
-    return [
-        Explanation(map=_fuse([each[index] for each in maps.values()]), members=[*maps], note=note)
-        for index in range(len(images))
-    ]
+class MemoryNeeded(NamedTuple):
+    working_bytes: int  # while an explanation runs
+    open_bytes: int  # besides that, to keep every member open
 
 
-def _explained(bundle: Bundle) -> list[Member]:
-    manifest = bundle.manifest
-    return [manifest.members[index] for index in manifest.early_exit_rule.order[:MOST_EXPLAINED]]
+class Explainer:
+    """Makes the maps of one version, one call at a time."""
+
+    def __init__(self, bundle: Bundle) -> None:
+        manifest = bundle.manifest
+        order = manifest.early_exit_rule.order[:MOST_EXPLAINED]
+        self._members, self._files = [manifest.members[index] for index in order], bundle.files
+        self._crop_share = manifest.members[0].preprocessing.crop_share
+        self._sessions: dict[str, _Session | None] = {}  # None for a member that has no map
+        self._lock = threading.Lock()
+
+    def memory_needed(self) -> MemoryNeeded:
+        paths = (self._files[member.sha256] for member in self._members)
+        sizes = [path.stat().st_size for path in paths if path.is_file()]
+        return MemoryNeeded(
+            working_bytes=_COPIES_WHILE_OPENING * max(sizes, default=0) + _WORKING_BYTES,
+            open_bytes=sum(_COPIES_WHILE_OPEN * size + _SESSION_BYTES for size in sizes),
+        )
+
+    def explain(
+        self,
+        images: Sequence[Mapping[Preprocessing, Pixels]],
+        labels: Sequence[str],
+        *,
+        keep_open: bool,
+    ) -> list[Explanation]:
+        """For each image, the map of its label. The note names the members that cannot give one.
+
+        Opening takes seconds. Without `keep_open`, only one member is in memory at a time.
+        """
+        maps: dict[str, list[Floats]] = {}
+        problems = []
+        with self._lock:
+            for member in self._members:
+                pixels = [image[member.preprocessing] for image in images]
+                try:
+                    maps[member.name] = _maps(
+                        member, self._session(member, keep_open), pixels, labels
+                    )
+                except (EngineError, DamagedFileError, OSError) as error:
+                    cause = error.strerror if isinstance(error, OSError) else error
+                    problems.append(f"{member.name}: {cause}")
+        note = "; ".join(problems) or None
+        return [
+            Explanation(
+                map=_fuse([own[index] for own in maps.values()]), members=[*maps], note=note
+            )
+            for index in range(len(images))
+        ]
+
+    def close(self) -> None:
+        """Free the members that were kept open. The next explanation opens them again."""
+        self._sessions.clear()
+
+    def _session(self, member: Member, keep_open: bool) -> _Session:
+        if member.preprocessing.crop_share != self._crop_share:
+            raise EngineError("it sees another crop than the first member")
+        if member.sha256 in self._sessions:
+            session = self._sessions[member.sha256]
+        else:
+            session = _open(member, self._files[member.sha256])
+        if keep_open:
+            self._sessions[member.sha256] = session
+        if not session:
+            raise EngineError("no pooled linear head")
+        return session
 
 
 def _fuse(maps: Sequence[Floats]) -> list[list[float]] | None:
@@ -81,25 +125,25 @@ def _fuse(maps: Sequence[Floats]) -> list[list[float]] | None:
 
 
 def _maps(
-    member: Member, path: Path, views: Sequence[Pixels], labels: Sequence[str]
+    member: Member, session: _Session, images: Sequence[Pixels], labels: Sequence[str]
 ) -> list[Floats]:
-    session, (features, weights) = _open(member, path)
-    # What all classes share does not move a softmax.
-    weights = weights - weights.mean(axis=1, keepdims=True)
+    runtime, (features, weights) = session
     maps = []
-    for pixels, label in zip(views, labels, strict=True):
-        inputs = {session.get_inputs()[0].name: member.preprocessing.normalise(pixels[None])}
-        own, found = weights[:, member.labels.index(label)], session.run([features], inputs)[0][0]
+    for pixels, label in zip(images, labels, strict=True):
+        inputs = {runtime.get_inputs()[0].name: member.preprocessing.normalise(pixels[None])}
+        own, found = weights[:, member.labels.index(label)], runtime.run([features], inputs)[0][0]
         maps.append(np.asarray(np.tensordot(own, found, 1), np.float32))
     return maps
 
 
-def _open(member: Member, path: Path) -> tuple[Any, _Head]:
+def _open(member: Member, path: Path) -> _Session | None:
     content = path.read_bytes()
     if hash_bytes(content) != member.sha256:
         raise DamagedFileError("its file is damaged: the hash has changed")
     if not (head := _find_head(Graph(onnx.load_model_from_string(content), opset=0))):
-        raise EngineError("no pooled linear head")
+        return None
+    # What all classes share does not move a softmax.
+    head = head._replace(weights=head.weights - head.weights.mean(axis=1, keepdims=True))
     # Protobuf merges messages that are joined, so this adds an output without rebuilding the model.
     shown = onnx.GraphProto(output=[onnx.helper.make_empty_tensor_value_info(head.features)])
     content += onnx.ModelProto(graph=shown).SerializeToString()
@@ -110,7 +154,7 @@ def _open(member: Member, path: Path) -> tuple[Any, _Head]:
     options.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.enable_cpu_mem_arena = False
     options.add_session_config_entry("session.load_model_format", "ONNX")
-    return runtime.InferenceSession(content, options, ["CPUExecutionProvider"]), head
+    return _Session(runtime.InferenceSession(content, options, ["CPUExecutionProvider"]), head)
 
 
 def _find_head(graph: Graph) -> _Head | None:

@@ -1,4 +1,4 @@
-"""Asks a running server."""
+"""`Client`: sends images to a running server."""
 
 import dataclasses
 import os
@@ -22,9 +22,9 @@ from polyvote.images.inputs import (
     name_of,
     read_file,
 )
-from polyvote.inference.replies import Failure, Prediction, PredictReply, Problem
+from polyvote.inference.replies import Failure, Prediction, Predictions, PredictReply, Problem
 
-_MOST_FILES, _MOST_BYTES = 64, 16 << 20  # in one request
+_MAX_FILES, _MAX_BYTES = 64, 16 << 20  # in one request
 
 
 class _File(NamedTuple):
@@ -43,7 +43,7 @@ class Client:
         timeout_s: float = 300,
         patience_s: float = 120,
     ) -> None:
-        """`patience_s` is how long one request keeps coming back to a server that is busy."""
+        """`patience_s` is how long one request is retried while the server is busy."""
         headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
         self._http = httpx.Client(base_url=url, headers=headers, timeout=timeout_s)
         self._patience_s = patience_s
@@ -51,18 +51,19 @@ class Client:
     @keywords_from(RequestOptions)
     def predict(
         self, images: Iterable[ImageSource] | ImageSource, options: RequestOptions
-    ) -> list[Prediction | Failure]:
+    ) -> Predictions:
         """One result for each image, in order, and all from one version, however many there are."""
         query = _query(options)
-        return [answer for files in _batches(listed(images)) for answer in self._ask(files, query)]
+        batches = _batches(listed(images))
+        return Predictions(each for files in batches for each in self._predict(files, query))
 
-    def _ask(self, files: list[_File], query: dict[str, Any]) -> list[Prediction | Failure]:
+    def _predict(self, files: list[_File], query: dict[str, Any]) -> list[Prediction | Failure]:
         readable = [file.content for file in files if isinstance(file.content, bytes)]
-        answers = iter(self._send(readable, query) if readable else ())
+        results = iter(self._send(readable, query) if readable else ())
         return [
             Failure(filename=name, error=Problem.of(content))
             if isinstance(content, ImageError)
-            else next(answers).model_copy(update={"filename": name})
+            else next(results).model_copy(update={"filename": name})
             for name, content in files
         ]
 
@@ -92,9 +93,9 @@ class Client:
                 return response.content
             wait = response.headers.get("retry-after", "")
             if not wait.isdecimal():
-                raise _refusal(response)
+                raise _error_of(response)
             if time.monotonic() + int(wait) > deadline:
-                cause = _refusal(response)
+                cause = _error_of(response)
                 raise ServerError("unavailable", f"gave up waiting; {cause.code}: {cause}")
             time.sleep(int(wait) * random.uniform(1, 1.25))  # so that callers do not return at once
 
@@ -123,7 +124,7 @@ def _batches(images: Iterable[ImageSource]) -> Iterator[list[_File]]:
     for number, image in enumerate(images):
         content = _content(image)
         own = len(content) if isinstance(content, bytes) else 0
-        if batch and (len(batch) == _MOST_FILES or size + own > _MOST_BYTES):
+        if batch and (len(batch) == _MAX_FILES or size + own > _MAX_BYTES):
             yield batch
             batch, size = [], 0
         batch.append(_File(name_of(image, number), content))
@@ -145,7 +146,7 @@ def _media_type(content: bytes) -> str | None:
     return EncodedArray.MEDIA_TYPE if isinstance(content, EncodedArray) else None
 
 
-def _refusal(response: httpx.Response) -> ServerError:
+def _error_of(response: httpx.Response) -> ServerError:
     try:
         problem = Problem.model_validate(response.json()["error"])
     except (ValueError, LookupError, TypeError):  # a proxy's own page

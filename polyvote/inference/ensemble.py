@@ -1,17 +1,14 @@
-"""A loaded version: the one path from images to answers, for every interface."""
+"""`Ensemble`: a version that is loaded and ready to classify images."""
 
-import copy
 import dataclasses
+import functools
 import os
-import threading
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing
 from pathlib import Path
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
-import numpy as np
-
-from polyvote.common.concurrency import batched, map_ahead
-from polyvote.common.errors import DamagedFileError, ImageError, InferenceError, LoadError
+from polyvote.common.errors import DamagedFileError, ImageError, LoadError
 from polyvote.common.files import compiled_folder, find_home
 from polyvote.common.machine import Stopwatch
 from polyvote.common.options import (
@@ -26,22 +23,17 @@ from polyvote.common.options import (
 from polyvote.engines.choice import choose_plan
 from polyvote.engines.pool import MemberPool, Outputs, Prepared
 from polyvote.exchange.exports import read_export
-from polyvote.images import read_image
-from polyvote.images.inputs import (
-    EncodedArray,
-    ImageSource,
-    check_array,
-    data_url,
-    listed,
-    name_of,
-    read_file,
-)
-from polyvote.inference.postprocessing import Outcome, Postprocessor
-from polyvote.inference.replies import Failure, Prediction, PredictReply, Runtime, Timing
+from polyvote.images.inputs import ImageSource, listed, name_of
+from polyvote.inference.pipeline import Item, Pipeline
+from polyvote.inference.postprocessing import Postprocessor
+from polyvote.inference.replies import Failure, Prediction, Predictions, Runtime, Timing, html_table
 from polyvote.models.gate import synthetic_probes
 from polyvote.models.manifest import Bundle
 
-_Decoded = tuple[str, Prepared | ImageError, float]  # with its name and the milliseconds it took
+if TYPE_CHECKING:
+    from polyvote.inference.activation_maps import Explainer
+
+_SHOWN_LABELS = 20  # in a notebook
 
 
 class Ensemble:
@@ -50,7 +42,6 @@ class Ensemble:
     def __init__(self, bundle: Bundle, options: EngineOptions, home: Path | None = None) -> None:
         bundle.verify()
         self.manifest, self._bundle = bundle.manifest, bundle
-        self._explaining = threading.Lock()  # each explanation opens members of its own
         # Only a registry knows when a member is gone, and its compiled copies can go too.
         cache = compiled_folder(home) if home else None
 
@@ -69,7 +60,7 @@ class Ensemble:
             bundle = dataclasses.replace(bundle, variants={})
             self._pool = load(afresh=False)
             self.choice = self.choice.model_copy(update={"reason": str(error)})
-        self.batch_size = self._pool.batch_size
+        self.pipeline = Pipeline(self._pool, self.manifest.member_names)
         self.runtime = Runtime.model_validate(self.choice.plan, from_attributes=True)
 
     @classmethod
@@ -89,154 +80,62 @@ class Ensemble:
     @keywords_from(PredictOptions)
     def predict(
         self, images: Iterable[ImageSource] | ImageSource, options: PredictOptions
-    ) -> list[Prediction | Failure]:
+    ) -> Predictions:
         """One result for each image, in order. A bad image gets a `Failure` and harms no other."""
-        return list(self.stream(listed(images), options, Timing()))
+        return Predictions(self.stream(listed(images), options, Timing()))
 
     def stream(
-        self, images: Iterable[ImageSource], question: PredictOptions, timing: Timing
+        self, images: Iterable[ImageSource], options: PredictOptions, timing: Timing
     ) -> Iterator[Prediction | Failure]:
         """Like `predict`, lazily and in bounded memory. The time spent is added to `timing`."""
-        mode = self.manifest.choose_mode(question.mode, question.fusion)
+        postprocessor = Postprocessor(self.manifest, options)
 
-        def decode(numbered: tuple[int, ImageSource]) -> _Decoded:
+        def decode(numbered: tuple[int, ImageSource]) -> Item:
             number, image = numbered
-            return name_of(image, number), *self.decode(image, question)
+            return self.pipeline.decode(name_of(image, number), image, options)
 
-        def run(batch: list[_Decoded]) -> tuple[list[Prediction | Failure], Timing]:
-            names, prepared, decode_ms = zip(*batch, strict=True)
-            spent = Timing(decode=sum(decode_ms))
-            answers = self.answer(names, self.outcomes(prepared, spent, mode), question, spent)
-            self.illustrate(answers, prepared, question)
-            return answers, spent
-
-        decoded = map_ahead(decode, enumerate(images), ahead=2 * self.batch_size)
-        batches = batched(decoded, self.batch_size)
-        # The next batch fills the workers that the end of this one leaves idle.
-        for answers, spent in map_ahead(run, batches, ahead=1):
-            timing.add(spent)
-            yield from answers
+        batches = self.pipeline.stream(enumerate(images), decode, postprocessor.mode)
+        with closing(batches):
+            for items, spent in batches:
+                timing.add(spent)
+                results = postprocessor.process(items, timing)
+                if options.explain:
+                    self.explain(items, results)
+                yield from results
 
     def decode(
-        self, image: ImageSource, question: PredictOptions
+        self, image: ImageSource, options: PredictOptions
     ) -> tuple[Prepared | ImageError, float]:
         """The members' inputs, or why there are none, and the milliseconds that it took."""
-        stopwatch = Stopwatch()
-        try:
-            return self._prepare(image, question), stopwatch.ms
-        except ImageError as error:
-            # A copy, because the raised error's traceback keeps the decoder's buffers alive.
-            return copy.copy(error), stopwatch.ms
-
-    def _prepare(self, image: ImageSource, question: PredictOptions) -> Prepared:
-        if isinstance(image, EncodedArray):
-            image = read_image(image, max_pixels=question.max_pixels)
-        if isinstance(image, np.ndarray):
-            check_array(image, question.max_pixels)
-            readings = [each.reading for each in self._pool.preprocessings]
-            # Nothing tells how the array was made from the file's samples.
-            if any(reading.intensity_range or reading.channels for reading in readings):
-                raise ImageError(
-                    "intensity_mismatch",
-                    "this ensemble reads files with its own range or channels; pass the file",
-                )
-            return self._pool.prepare(image)
-        if not isinstance(image, bytes | str | os.PathLike):
-            raise TypeError(f"an image is bytes, a path or an array, not {type(image).__name__}")
-        data = image if isinstance(image, bytes) else read_file(Path(image))
-        return tuple(
-            each.decode(data, stated_range=question.intensity_range, max_pixels=question.max_pixels)
-            for each in self._pool.preprocessings
-        )
+        item = self.pipeline.decode("", image, options)
+        return item.output if isinstance(item.output, ImageError) else item.inputs, item.decode_ms
 
     def run(self, images: Sequence[Prepared], mode: Mode = "full") -> Outputs:
+        """The members alone, on images that have been decoded."""
         return self._pool.run(images, mode)
 
-    def outcomes(
-        self, images: Sequence[Prepared | ImageError], timing: Timing, mode: Mode = "full"
-    ) -> list[Outcome]:
-        """Run a batch. The images that failed to decode keep their places and their errors."""
-        good = [image for image in images if not isinstance(image, ImageError)]
-        ran = iter(self._run_apart(good, timing, mode))
-        return [image if isinstance(image, ImageError) else next(ran) for image in images]
-
-    def _run_apart(self, images: Sequence[Prepared], timing: Timing, mode: Mode) -> list[Outcome]:
-        """An image that makes a member fail does not take the rest of its batch with it."""
-        if not images:
-            return []
-        stopwatch = Stopwatch()
-        try:
-            outputs = self.run(images, mode)
-        except InferenceError as error:
-            if len(images) == 1:
-                return [error]
-            return [self._run_apart([image], timing, mode)[0] for image in images]
-        timing.inference += stopwatch.ms
-        timing.add_members(self.manifest.member_names, outputs.member_ms)
-        finite = np.isfinite(outputs.probabilities.sum(axis=(0, 2)))
-        return [
-            outputs.probabilities[:, index]
-            if sound
-            else InferenceError("a member's output is not finite")
-            for index, sound in enumerate(finite)
-        ]
-
-    def answer(
+    def explain(
         self,
-        filenames: Sequence[str],
-        outcomes: Sequence[Outcome],
-        question: PredictOptions,
-        timing: Timing,
-    ) -> list[Prediction | Failure]:
-        stopwatch = Stopwatch()
-        answers = Postprocessor(self.manifest, question).answer(filenames, outcomes)
-        timing.fusion += stopwatch.ms
-        return answers
-
-    def illustrate(
-        self,
-        answers: Sequence[Prediction | Failure],
-        images: Sequence[Prepared | ImageError],
-        question: PredictOptions,
+        items: Sequence[Item],
+        results: Sequence[Prediction | Failure],
+        *,
+        keep_open: bool = True,
     ) -> None:
-        """Add to the answers the previews and the explanations that the question asks for."""
-        good = [
-            (answer, image)
-            for answer, image in zip(answers, images, strict=True)
-            if not (isinstance(answer, Failure) or isinstance(image, ImageError))
-        ]
-        for answer, image in good if question.preview else ():
-            answer.preview = data_url(image[0])
-        if question.explain and good:
-            from polyvote.inference.activation_maps import explain
+        """Add a class activation map to each prediction."""
+        good = [(i, r) for i, r in zip(items, results, strict=True) if isinstance(r, Prediction)]
+        if not good:
+            return
+        images = [dict(zip(self._pool.preprocessings, i.inputs, strict=True)) for i, _ in good]
+        labels = [prediction.label for _, prediction in good]
+        explanations = self.explainer.explain(images, labels, keep_open=keep_open)
+        for (_, prediction), explanation in zip(good, explanations, strict=True):
+            prediction.explanation = explanation
 
-            views = [dict(zip(self._pool.preprocessings, image, strict=True)) for _, image in good]
-            with self._explaining:
-                found = explain(self._bundle, views, [answer.label for answer, _ in good])
-            for (answer, _), explanation in zip(good, found, strict=True):
-                answer.explanation = explanation
+    @functools.cached_property
+    def explainer(self) -> "Explainer":
+        from polyvote.inference.activation_maps import Explainer  # onnx is slow to import
 
-    @property
-    def explaining_bytes(self) -> int:
-        """The memory that explaining takes while it lasts."""
-        from polyvote.inference.activation_maps import memory_needed
-
-        return memory_needed(self._bundle)
-
-    def reply(
-        self, predictions: list[Prediction | Failure], question: PredictOptions, timing: Timing
-    ) -> PredictReply:
-        postprocessor = Postprocessor(self.manifest, question)
-        return PredictReply(
-            ensemble=self.manifest.name,
-            version=self.manifest.version,
-            fusion=postprocessor.rule,
-            mode=postprocessor.mode,
-            calibration=postprocessor.calibration_status,
-            runtime=self.runtime,
-            predictions=predictions,
-            timing_ms=timing,
-        )
+        return Explainer(self._bundle)
 
     def warm_up(self) -> float:
         """Pay the engines' first-run costs now. Returns the milliseconds that an image takes."""
@@ -247,8 +146,32 @@ class Ensemble:
         return stopwatch.ms
 
     def close(self) -> None:
-        """Free the members' memory."""
+        """Free the members' memory and threads now, and not when the last reference goes."""
+        vars(self).pop("explainer", None)
         self._pool.close()
+
+    def __repr__(self) -> str:
+        manifest = self.manifest
+        return (
+            f"<Ensemble {manifest.reference}: {len(manifest.members)} member(s), "
+            f"{len(manifest.labels)} labels, {manifest.fusion.rule} fusion, {self._runs_on}>"
+        )
+
+    def _repr_html_(self) -> str:
+        manifest, hidden = self.manifest, len(self.manifest.labels) - _SHOWN_LABELS
+        labels = ", ".join(manifest.labels[:_SHOWN_LABELS]) + f" and {hidden:,} more" * (hidden > 0)
+        rows = [
+            ("members", len(manifest.members)),
+            ("labels", labels),
+            ("fusion", f"{manifest.fusion.rule}, in {manifest.mode} mode"),
+            ("runtime", self._runs_on),
+            *((f"{split} split", metrics) for split, metrics in manifest.metrics.items()),
+        ]
+        return html_table("Ensemble", ("version", manifest.reference), rows)
+
+    @property
+    def _runs_on(self) -> str:
+        return f"{self.runtime.engine} {self.runtime.precision} on {self.runtime.device}"
 
     def __enter__(self) -> Self:
         return self

@@ -7,33 +7,41 @@ import numpy as np
 
 from polyvote.common.arrays import Probabilities
 from polyvote.common.errors import PolyvoteError
+from polyvote.common.machine import Stopwatch
 from polyvote.common.options import PredictOptions
 from polyvote.ensembling.calibration import disagreement_share, entropy, prediction_sets
 from polyvote.ensembling.fusion import Fused
-from polyvote.inference.replies import CalibrationStatus, Failure, Prediction, Problem
+from polyvote.images.inputs import data_url
+from polyvote.inference.pipeline import Item, Output
+from polyvote.inference.replies import (
+    CalibrationStatus,
+    Failure,
+    Prediction,
+    PredictReply,
+    Problem,
+    Runtime,
+    Timing,
+)
 from polyvote.models.manifest import Manifest
-
-Outcome = Probabilities | PolyvoteError
-"""One image's [members, classes], or what stopped it."""
 
 
 class Postprocessor:
-    """Answers one question with one version's fusion and calibration."""
+    """Applies a version's fusion and calibration. It refuses options that the version lacks."""
 
-    def __init__(self, manifest: Manifest, question: PredictOptions) -> None:
-        self._manifest, self._question = manifest, question
-        self.rule = manifest.fusion.choose(question.fusion)
-        self.mode = manifest.choose_mode(question.mode, question.fusion)
+    def __init__(self, manifest: Manifest, options: PredictOptions) -> None:
+        self._manifest, self.options = manifest, options
+        self.rule = manifest.fusion.choose(options.fusion)
+        self.mode = manifest.choose_mode(options.mode, options.fusion)
         fitted = manifest.calibration_for(self.rule, self.mode)
-        self._calibration = fitted if question.calibrate else None
+        self._calibration = fitted if options.calibrate else None
         self.threshold = (
-            self._calibration.threshold(question.coverage) if self._calibration else None
+            self._calibration.threshold(options.coverage) if self._calibration else None
         )
 
     @property
     def calibration_status(self) -> CalibrationStatus:
-        fitted, coverage, note = self._calibration, self._question.coverage, None
-        if not self._question.calibrate:
+        fitted, coverage, note = self._calibration, self.options.coverage, None
+        if not self.options.calibrate:
             note = "calibration was turned off"
         elif not fitted:
             which = f" for the rule {self.rule} in {self.mode} mode" * bool(
@@ -49,47 +57,74 @@ class Postprocessor:
         )
 
     def replay(self, members: Probabilities) -> Fused:
-        """What callers would get, from every member's answers, [members, images, classes]."""
+        """What `predict` would give, from all members' outputs, [members, images, classes]."""
         return self.fuse(self._manifest.heard(members, self.mode, self.rule))
 
-    def fuse(self, heard: Probabilities) -> Fused:
-        return self._manifest.fuse(heard, self.rule, self.mode, calibrate=self._question.calibrate)
+    def fuse(self, members: Probabilities) -> Fused:
+        """The rows of members that adaptive mode skipped are zeros."""
+        return self._manifest.fuse(members, self.rule, self.mode, calibrate=self.options.calibrate)
+
+    def process(self, items: Sequence[Item], timing: Timing) -> list[Prediction | Failure]:
+        """The results of items that have been run, with their previews if those were asked for."""
+        stopwatch = Stopwatch()
+        results = self.answer([item.filename for item in items], [item.output for item in items])
+        timing.fusion += stopwatch.ms
+        if self.options.preview:
+            for item, result in zip(items, results, strict=True):
+                if isinstance(result, Prediction):
+                    result.preview = data_url(item.inputs[0])
+        return results
+
+    def reply(
+        self, results: list[Prediction | Failure], runtime: Runtime, timing: Timing
+    ) -> PredictReply:
+        return PredictReply(
+            ensemble=self._manifest.name,
+            version=self._manifest.version,
+            fusion=self.rule,
+            mode=self.mode,
+            calibration=self.calibration_status,
+            runtime=runtime,
+            predictions=results,
+            timing_ms=timing,
+        )
 
     def answer(
-        self, filenames: Sequence[str], outcomes: Sequence[Outcome]
+        self, filenames: Sequence[str], outputs: Sequence[Output]
     ) -> list[Prediction | Failure]:
-        named = list(zip(filenames, outcomes, strict=True))
+        named = list(zip(filenames, outputs, strict=True))
         good = [(name, each) for name, each in named if not isinstance(each, PolyvoteError)]
         predictions = self._predictions(good)
         return [
-            Failure(filename=name, error=Problem.of(outcome))
-            if isinstance(outcome, PolyvoteError)
+            Failure(filename=name, error=Problem.of(output))
+            if isinstance(output, PolyvoteError)
             else next(predictions)
-            for name, outcome in named
+            for name, output in named
         ]
 
     def _predictions(self, named: list[tuple[str, Probabilities]]) -> Iterator[Prediction]:
         labels, names = self._manifest.labels, self._manifest.member_names
         members = np.array([own for _, own in named]).swapaxes(0, 1)
-        fused, top_k = self.fuse(members), self._question.top_k
+        fused, top_k = self.fuse(members), self.options.top_k
         choices, confidences = members.argmax(axis=2).T.tolist(), members.max(axis=2).T.tolist()
-        doubts, shares = entropy(fused.probabilities).tolist(), disagreement_share(members).tolist()
+        entropies = entropy(fused.probabilities).tolist()
+        shares = disagreement_share(members).tolist()
         sets = None if self.threshold is None else prediction_sets(fused, self.threshold)
         for index, (filename, _) in enumerate(named):
             row, winner = fused.probabilities[index], fused.winners[index]
-            label, confidence, doubt = labels[winner], float(row[winner]), doubts[index]
+            label, confidence, nats = labels[winner], float(row[winner]), entropies[index]
             cast = zip(names, choices[index], confidences[index], strict=True)
-            # A member that adaptive mode did not ask has no confidence at all.
+            # A member that adaptive mode skipped has no confidence at all.
             votes = [{"member": n, "label": labels[c], "confidence": p} for n, c, p in cast if p]
             if top_k:
                 shown = {labels[i]: row[i] for i in _likeliest(row, winner, top_k)}
             else:
                 shown = dict(zip(labels, row.tolist(), strict=True))
             # A vote can choose a label that is not the likeliest.
-            admitted, review = None, confidence < max(self._question.coverage, row.max())
+            prediction_set, review = None, confidence < max(self.options.coverage, row.max())
             if sets is not None:
                 ranked = _likeliest(row, winner, int(sets[index].sum()))
-                admitted, review = [labels[i] for i in ranked], review or len(ranked) != 1
+                prediction_set, review = [labels[i] for i in ranked], review or len(ranked) != 1
             fields = {
                 "filename": filename,
                 "label": label,
@@ -98,8 +133,8 @@ class Postprocessor:
                 "probabilities": shown,
                 "votes": votes,
                 "stopped_early": len(votes) < len(names),
-                "uncertainty": {"entropy": doubt, "disagreement": doubt * shares[index]},
-                "prediction_set": admitted,
+                "uncertainty": {"entropy": nats, "disagreement": nats * shares[index]},
+                "prediction_set": prediction_set,
                 "needs_review": review,
             }
             yield Prediction.model_validate(fields)

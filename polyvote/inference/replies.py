@@ -1,13 +1,30 @@
-"""The answers that the Python API, the CLI and the server give."""
+"""The results that the Python API, the CLI and the server give, and how they print."""
 
+import heapq
+import html
 import operator
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Self
 
 from pydantic import BaseModel, Field
 
 from polyvote.common.errors import PolyvoteError
 from polyvote.common.options import Mode
+
+_SHOWN_CLASSES, _SHOWN_ROWS = 5, 50  # in a notebook
+
+
+def html_table(caption: str, header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    """Everything is escaped, since labels and file names are users' text."""
+
+    def line(tag: str, cells: Sequence[object]) -> str:
+        return "".join(["<tr>", *(f"<{tag}>{html.escape(str(c))}</{tag}>" for c in cells), "</tr>"])
+
+    body = "".join(line("td", row) for row in rows)
+    return (
+        f"<table><caption>{html.escape(caption)}</caption>"
+        f"<thead>{line('th', header)}</thead><tbody>{body}</tbody></table>"
+    )
 
 
 class Vote(BaseModel):
@@ -20,7 +37,7 @@ class Vote(BaseModel):
 
 class Uncertainty(BaseModel):
     entropy: float = Field(description="Of the fused probabilities, in nats.")
-    disagreement: float = Field(description="The part of it that comes from members' differing.")
+    disagreement: float = Field(description="The part of it that comes from members disagreeing.")
 
 
 class Explanation(BaseModel):
@@ -38,7 +55,7 @@ class Prediction(BaseModel):
     agreement: float = Field(description="The share of members that voted for `label`.")
     probabilities: dict[str, float]
     votes: list[Vote]
-    stopped_early: bool = Field(description="Whether adaptive mode left some members unasked.")
+    stopped_early: bool = Field(description="Whether adaptive mode skipped some members.")
     uncertainty: Uncertainty
     prediction_set: list[str] | None = Field(
         description="Starts with `label`, and holds the true one at the reply's coverage, if any."
@@ -46,6 +63,25 @@ class Prediction(BaseModel):
     needs_review: bool
     explanation: Explanation | None = Field(None, exclude_if=operator.not_)
     preview: str | None = Field(None, exclude_if=operator.not_, description="A PNG's data URL.")
+
+    def __repr__(self) -> str:
+        review = ", needs review" if self.needs_review else ""
+        return (
+            f"<Prediction {self.filename!r}: {self.label!r} at {self.confidence:.1%}, "
+            f"{self._votes_for(self.label)} of {len(self.votes)} votes{review}>"
+        )
+
+    __str__ = __repr__
+
+    def _repr_html_(self) -> str:
+        likeliest = heapq.nlargest(_SHOWN_CLASSES, self.probabilities.items(), lambda p: p[1])
+        review = " (needs review)" if self.needs_review else ""
+        rows = [(label, f"{share:.1%}", self._votes_for(label)) for label, share in likeliest]
+        caption = f"{self.filename}: {self.label}{review}"
+        return html_table(caption, ("label", "probability", "votes"), rows)
+
+    def _votes_for(self, label: str) -> int:
+        return sum(vote.label == label for vote in self.votes)
 
 
 class Problem(BaseModel):
@@ -56,12 +92,45 @@ class Problem(BaseModel):
     def of(cls, error: PolyvoteError) -> Self:
         return cls(code=error.code, message=str(error))
 
+    def __str__(self) -> str:
+        return f"{self.code}: {self.message}"
+
 
 class Failure(BaseModel):
     """Stands in the place of an image that could not be classified."""
 
     filename: str
     error: Problem
+
+    def __repr__(self) -> str:
+        return f"<Failure {self.filename!r}: {self.error}>"
+
+    __str__ = __repr__
+
+    def _repr_html_(self) -> str:
+        row = self.error.code, self.error.message
+        return html_table(f"{self.filename}: not classified", ("error", "message"), [row])
+
+
+class Predictions(list[Prediction | Failure]):
+    """A list with one result for each image, which a notebook shows as a table."""
+
+    def _repr_html_(self) -> str:
+        rows = [
+            (each.filename, "", "", "", each.error)
+            if isinstance(each, Failure)
+            else (
+                each.filename,
+                each.label,
+                f"{each.confidence:.1%}",
+                f"{each.agreement:.0%}",
+                "needs review" if each.needs_review else "",
+            )
+            for each in self[:_SHOWN_ROWS]
+        ]
+        first = f"The first {len(rows)} of " if len(rows) < len(self) else ""
+        header = "filename", "label", "confidence", "agreement", "note"
+        return html_table(f"{first}{len(self):,} image{'s' * (len(self) != 1)}", header, rows)
 
 
 class CalibrationStatus(BaseModel):
@@ -87,7 +156,7 @@ class Timing(BaseModel):
     members: dict[str, float] = Field(default_factory=dict)
 
     def add(self, other: "Timing") -> None:
-        """Count another's work."""
+        """Add the time that a batch took."""
         self.fusion += other.fusion
         self.decode += other.decode
         self.inference += other.inference

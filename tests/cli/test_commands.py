@@ -91,6 +91,16 @@ def test_predict_walks_folders_and_reports_bad_files(cli, colours, tmp_path):
     cli("predict", colours, tmp_path / "in" / "b" / "d.jpg", *REFERENCE, fails=True)
 
 
+def test_predict_takes_the_options_of_a_request(cli, colours, tmp_path):
+    command = "predict", colours, write(tmp_path / "a.png", picture(RED)), *REFERENCE
+    [result] = cli(*command, "--json", "--top-k", 1, "--explain").json()["predictions"]
+    assert (list(result["probabilities"]), len(result["explanation"]["members"])) == (["red"], 2)
+    [row] = csv.DictReader(io.StringIO(cli(*command, "--csv", "--top-k", 1).out))
+    assert float(row["p(blue)"]) > 0
+    assert "LOW < HIGH" in cli(*command, "--intensity-range", "9,1", fails=True).err
+    assert "two numbers" in cli(*command, "--intensity-range", "9", fails=True).err
+
+
 def test_file_names_stay_text(cli, colours, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = ["=1+1.png", "@x;=2.png", "\x1b[2J.png", os.fsdecode(b"caf\xe9.png")]

@@ -50,7 +50,7 @@ def under_load(server, action):
     return traffic
 
 
-def replicas_heard(server, wanted=2):
+def replica_names(server, wanted=2):
     """Each scrape reaches any one replica, whose name is on its series."""
     names = set()
 
@@ -94,7 +94,7 @@ def test_an_alias_move_reaches_every_replica_with_no_failed_request(server, vers
 
 
 def test_a_killed_replica_loses_only_what_it_held_and_is_replaced(server, cluster):
-    before = replicas_heard(server)
+    before = replica_names(server)
 
     def kill(traffic):
         cluster.processes(REPLICA)[0].kill()
@@ -104,7 +104,7 @@ def test_a_killed_replica_loses_only_what_it_held_and_is_replaced(server, cluste
 
     statuses = under_load(server, kill).statuses
     assert statuses.total() - statuses[200] <= CLIENTS
-    assert len(replicas_heard(server) - before) == 1
+    assert len(replica_names(server) - before) == 1
 
 
 def test_a_second_server_cannot_move_the_address_or_share_the_port(server, cli):

@@ -1,5 +1,7 @@
 import json
+import threading
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -22,6 +24,7 @@ from tests.support.models import (
     picture,
     save_graph,
 )
+from tests.support.server import wait_for
 
 EXACT = {"engine": "onnxruntime", "device": "cpu", "precision": "fp32"}
 
@@ -55,7 +58,7 @@ def test_a_single_image_needs_no_list(ensemble):
         assert [answer.label for answer in ensemble.predict(image)] == ["blue"]
 
 
-def test_bad_images_keep_their_places_and_harm_no_other(ensemble, tmp_path):
+def test_bad_images_keep_their_positions_and_harm_no_other(ensemble, tmp_path):
     images = [b"", picture(RED), tmp_path / "absent.png", np.zeros((4, 4)), picture(GREEN)]
     told = [
         getattr(answer, "label", None) or answer.error.code for answer in ensemble.predict(images)
@@ -157,3 +160,32 @@ def test_a_manifest_that_cannot_be_trusted_is_refused(exported, change, complain
 def test_a_folder_that_is_no_export_is_refused(tmp_path):
     with pytest.raises(NotFoundError, match=r"manifest\.json"):
         polyvote.Ensemble.load(tmp_path)
+
+
+def test_results_and_the_ensemble_print_readably_and_users_text_stays_text(tmp_path):
+    member = member_of(path := colour_model(tmp_path / "a.onnx"), ("<b>red", "green", "blue"))
+    bundle = Bundle(Manifest.of("colours", [member]), {member.sha256: path})
+    with polyvote.Ensemble(bundle, REFERENCE_OPTIONS) as ensemble:
+        good, bad = results = ensemble.predict([picture(RED), tmp_path / "<b>.png"], preview=True)
+    share = expected(RED)["red"]
+    assert repr(good) == f"<Prediction '0': '<b>red' at {share:.1%}, 1 of 1 votes, needs review>"
+    assert repr(bad).endswith("<b>.png': unreadable: the file is missing>")
+    assert "1 member(s), 3 labels, mean fusion, onnxruntime fp32 on cpu" in repr(ensemble)
+    for shown in (good, bad, results, ensemble):
+        assert "&lt;b&gt;" in shown._repr_html_()
+        assert "<b>" not in shown._repr_html_()
+
+
+def test_no_thread_outlives_an_ensemble_or_a_failed_call(exported):
+    before = set(threading.enumerate())
+    for _ in range(3):
+        polyvote.Ensemble.load(exported, **EXACT).predict([picture(RED)] * 3)
+    with polyvote.Ensemble.load(exported, **EXACT) as ensemble:
+        images = [picture(RED)] * 300
+        # These keep their tracebacks, as a notebook does.
+        with pytest.raises(TypeError, match="not int") as _raised:
+            ensemble.predict([*images, 1, *images])
+        ensemble.explain = Mock(side_effect=KeyboardInterrupt)
+        with pytest.raises(KeyboardInterrupt) as _interrupted:
+            ensemble.predict(images * 5, explain=True)
+    wait_for(lambda: set(threading.enumerate()) <= before, timeout_s=10)

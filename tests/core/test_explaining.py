@@ -48,3 +48,12 @@ def test_each_image_of_a_batch_gets_its_own_map(tmp_path):
         (1, 0),
         (0, 1),
     ]
+
+
+def test_members_are_read_for_the_first_explanation_only(tmp_path):
+    path = colour_model(tmp_path / "a.onnx")
+    with Ensemble(bundle_of("e", [path]), REFERENCE_OPTIONS) as ensemble:
+        [first] = ensemble.predict(picture(RED), explain=True)
+        path.unlink()
+        [second] = ensemble.predict(picture(RED), explain=True)
+    assert (second.explanation, second.explanation.members) == (first.explanation, ["a"])

@@ -1,3 +1,6 @@
+import dataclasses
+import inspect
+import re
 import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -6,13 +9,14 @@ import numpy as np
 import pytest
 
 import polyvote
+from polyvote.common.options import PredictOptions
 from polyvote.engines.choice import REFERENCE_OPTIONS
 from polyvote.images import Reading
 from polyvote.images.preprocessing import Preprocessing
 from polyvote.models.manifest import Bundle, Manifest
 from polyvote.registry import Registry
-from tests.support.models import BLUE, GREEN, RED, SIDE, colour_bundle, picture, slow_bundle
-from tests.support.server import serving, wait_for
+from tests.support.models import BLUE, GREEN, LABELS, RED, SIDE, colour_bundle, picture, slow_bundle
+from tests.support.server import REFERENCE, serving, wait_for
 
 
 @pytest.fixture(scope="module")
@@ -21,16 +25,16 @@ def server(tmp_path_factory):
     registry = Registry(folder / "home")
     for bundle in (colour_bundle(folder), colour_bundle(folder, gains=[3]), slow_bundle(folder)):
         registry.add_version(bundle)
-    flags = "--ensemble", "colours", "--api-key", "secret", "--max-files", 20, "--max-queue", 2
+    flags = "--ensemble", "colours", "--api-key", "key", "--max-files", 20, "--max-queue", 2
     with serving(folder / "home", *flags) as server:
-        server.http.headers["Authorization"] = "Bearer secret"
+        server.http.headers["Authorization"] = "Bearer key"
         server.registry = registry
         yield server
 
 
 @pytest.fixture
 def client(server):
-    with polyvote.Client(server.url, api_key="secret") as client:
+    with polyvote.Client(server.url, api_key="key") as client:
         yield client
 
 
@@ -51,7 +55,7 @@ def test_a_large_job_keeps_its_order_its_failures_and_one_version(client, server
 
 
 @pytest.mark.parametrize(
-    ("name", "reading", "outcome"),
+    ("name", "reading", "wanted"),
     [
         ("plain", Reading(), "red"),
         ("stacks", Reading(stack="max"), "red"),
@@ -60,8 +64,8 @@ def test_a_large_job_keeps_its_order_its_failures_and_one_version(client, server
         ("channels", Reading(channels=(2, 1, 0)), "intensity_mismatch"),
     ],
 )
-def test_an_array_has_the_same_outcome_as_with_no_server(
-    client, server, tmp_path, name, reading, outcome
+def test_an_array_has_the_same_wanted_as_with_no_server(
+    client, server, tmp_path, name, reading, wanted
 ):
     bundle = colour_bundle(tmp_path, name, [1])
     way = Preprocessing(height=SIDE, width=SIDE, reading=reading)
@@ -70,14 +74,14 @@ def test_an_array_has_the_same_outcome_as_with_no_server(
     server.registry.add_version(bundle)
     arrays = [np.full((9, 30, 3), RED, np.uint8), np.zeros((9, 9, 3), np.uint16)]
 
-    def outcomes(answers):
+    def summarise(answers):
         return [a.error.code if hasattr(a, "error") else (a.label, a.confidence) for a in answers]
 
     with polyvote.Ensemble(bundle, REFERENCE_OPTIONS) as ensemble:
         for chosen in ({}, {"intensity_range": (0, 2000)}):
-            here = outcomes(ensemble.predict(arrays, **chosen))
-            assert outcomes(client.predict(arrays, ensemble=name, **chosen)) == here
-            assert (outcome in here[0], here[1]) == (True, "unsupported")
+            here = summarise(ensemble.predict(arrays, **chosen))
+            assert summarise(client.predict(arrays, ensemble=name, **chosen)) == here
+            assert (wanted in here[0], here[1]) == (True, "unsupported")
 
 
 def test_a_busy_server_is_asked_again_when_it_says(client, server):
@@ -86,25 +90,61 @@ def test_a_busy_server_is_asked_again_when_it_says(client, server):
         for _ in range(2):
             others.submit(server.predict, *[picture(RED)] * 20, ensemble="slow")
         wait_for(lambda: server.metric("polyvote_queue_depth", ensemble="slow") == 2)
-        with pytest.raises(polyvote.ServerError, match="gave up waiting; overloaded"):
-            polyvote.Client(server.url, api_key="secret", patience_s=0).predict(
-                b"x", ensemble="slow"
-            )
+        with (
+            polyvote.Client(server.url, api_key="key", patience_s=0) as impatient,
+            pytest.raises(polyvote.ServerError, match="gave up waiting; overloaded"),
+        ):
+            impatient.predict(b"x", ensemble="slow")
         started = time.monotonic()
         assert client.predict(picture(BLUE), ensemble="slow")[0].label == "blue"
     refusals = server.metric("polyvote_refusals_total", code="overloaded")
     assert 1 <= refusals - 1 <= time.monotonic() - started
 
 
-def test_what_is_not_an_images_fault_raises(client, server):
+def test_what_is_not_an_images_fault_raises(server):
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
-        callers = {
-            "unreachable": polyvote.Client(f"http://127.0.0.1:{closed.getsockname()[1]}"),
-            "unauthorized": polyvote.Client(server.url),
-            "not_found": client,
-        }
-        for code, caller in callers.items():
-            with pytest.raises(polyvote.ServerError) as refusal:
-                caller.predict(picture(RED), ensemble="missing")
-            assert refusal.value.code == code
+        for code, url, key in [
+            ("unreachable", f"http://127.0.0.1:{closed.getsockname()[1]}", None),
+            ("unauthorized", server.url, None),
+            ("not_found", server.url, "key"),
+        ]:
+            with (
+                polyvote.Client(url, api_key=key) as client,
+                pytest.raises(polyvote.ServerError) as raised,
+            ):
+                client.predict(picture(RED), ensemble="missing")
+            assert raised.value.code == code
+
+
+def test_every_interface_offers_every_option(server, cli):
+    query = server.http.get("/openapi.json").json()["paths"]["/predict"]["post"]["parameters"]
+    flags = re.findall(r"^  --([a-z-]+)", cli("predict", "--help").out, re.MULTILINE)
+    for offered in (
+        [parameter["name"] for parameter in query],
+        [flag.replace("-", "_") for flag in flags],
+        inspect.signature(polyvote.Ensemble.predict).parameters,
+        inspect.signature(polyvote.Client.predict).parameters,
+    ):
+        assert set(offered) >= {field.name for field in dataclasses.fields(PredictOptions)}
+
+
+def test_the_consoles_csv_needs_the_api_key_and_is_the_one_that_the_cli_prints(
+    server, cli, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "=a.png").write_bytes(picture(RED))
+    (tmp_path / "b.png").write_bytes(b"junk")
+    command = "predict", "colours@1", "=a.png", "b.png", "--home", server.registry.home, *REFERENCE
+    results = cli(*command, "--json").json()["predictions"]
+    body = {"ensemble": "colours@1", "labels": LABELS, "predictions": results, "header": True}
+
+    def post(key="key", **changes):
+        headers = {"Authorization": f"Bearer {key}"}
+        return server.http.post("/console/predictions.csv", json=body | changes, headers=headers)
+
+    ends = ['"ensemble"', '"colours@1"', '"colours@1"']
+    printed = cli(*command, "--csv").out.splitlines()
+    assert post().text.splitlines() == [",".join(row) for row in zip(printed, ends, strict=True)]
+    assert "API key" in post("wrong").json()["error"]["message"]
+    assert post(predictions=results * 51).status_code == 422

@@ -7,8 +7,7 @@ import socket
 import uvicorn
 from starlette.responses import PlainTextResponse
 
-from polyvote.app.server import connections
-from polyvote.app.server.run import open_port
+from polyvote.app.server.run import http_protocol, open_port
 from tests.support.server import serving
 
 REQUEST = b"GET / HTTP/1.1\r\nHost: localhost\r\n\r\n"
@@ -21,7 +20,7 @@ async def slow(scope, receive, send):
 
 @contextlib.asynccontextmanager
 async def connecting():
-    protocol, writers = connections.http_protocol(), []
+    protocol, writers = http_protocol(), []
     config = uvicorn.Config(slow, http=protocol, lifespan="off", ws="none", log_config=None)
     server, listener = uvicorn.Server(config), open_port("127.0.0.1", 0)
     running = asyncio.create_task(server.serve([listener]))
@@ -41,7 +40,7 @@ async def connecting():
 
 
 def test_late_headers_close_a_connection_and_a_slow_answer_does_not(monkeypatch):
-    monkeypatch.setattr(connections, "HEADER_TIMEOUT_S", 0.3)
+    monkeypatch.setattr("polyvote.app.server.run.HEADER_TIMEOUT_S", 0.3)
 
     async def run():
         async with connecting() as connect:

@@ -77,6 +77,21 @@ def test_a_folder_is_classified_sorted_explained_and_downloaded(page, tmp_path):
         page.get_by_role("button", name="Download CSV").press("Enter")
     rows = list(csv.DictReader(download.value.path().read_text("utf-8-sig").splitlines()))
     assert (len(rows), rows[1]["label"], rows[1]["needs_review"]) == (11, f"'{HOSTILE}", "yes")
+    assert (rows[0]["filename"], rows[0]["ensemble"][:8]) == ("photos/c.png", "colours@")
+
+
+def test_a_long_csv_is_put_together_from_its_parts(page):
+    expect(page.get_by_role("button", name="Choose images")).to_be_visible()
+    script = """async () => {
+        const { downloadCsv } = await import("./console/files.js");
+        const result = { error: { code: "empty", message: "no bytes" } };
+        const images = Array.from({ length: 250 }, (_, n) => ({ name: `${n}`, result }));
+        await downloadCsv("colours@1", images);
+    }"""
+    with page.expect_download() as download:
+        page.evaluate(script)
+    rows = csv.DictReader(download.value.path().read_text("utf-8-sig").splitlines())
+    assert [row["filename"] for row in rows] == [str(number) for number in range(250)]
 
 
 def test_dropped_files_that_are_all_bad_each_say_why(page):

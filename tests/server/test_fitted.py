@@ -60,7 +60,7 @@ def test_callers_of_both_modes_at_once_each_get_their_own(server):
     assert reply["outputs"][0]["data"] == ["", "red"]
 
 
-def test_a_preview_is_the_members_input_and_illustrated_requests_are_small(server):
+def test_a_preview_is_the_members_input_and_requests_for_one_are_small(server):
     [answer] = server.predict(picture(RED), preview=True, explain=True).json()["predictions"]
     pixels = read_image(base64.b64decode(answer["preview"].partition(",")[2]))
     assert pixels.tolist() == [[list(RED)] * SIDE] * SIDE

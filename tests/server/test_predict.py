@@ -84,11 +84,19 @@ def test_version_fusion_and_top_k_are_chosen_per_request(server):
         ({"ensembel": "slow"}, (422, "invalid_input")),
         ({"fusion": "median"}, (422, "invalid_input")),
         ({"top_k": 0}, (422, "invalid_input")),
+        ({"timeout_s": 0.1}, (422, "invalid_input")),
+        ({"intensity_range": "9"}, (422, "invalid_input")),
         ({"intensity_range": "9,1"}, (422, "invalid_input")),
     ],
 )
-def test_a_bad_question_is_refused(server, query, error):
+def test_a_bad_option_is_refused(server, query, error):
     assert error_of(server.predict(picture(RED), **query)) == error
+
+
+def test_a_request_can_lower_the_limit_on_pixels_but_not_raise_it(server):
+    for size, max_pixels in [((24, 20), 479), ((1001, 1000), 10**7)]:
+        reply = server.predict(picture(RED, size), max_pixels=max_pixels)
+        assert error_of(reply) == (413, "too_large")
 
 
 UNFINISHED = b'--b\r\nContent-Disposition: form-data; name="files"; filename="a"\r\n\r\nabc'

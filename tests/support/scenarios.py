@@ -37,7 +37,7 @@ class Traffic:
         colours = [tuple(self.draw.choices(range(256), k=3)) for _ in range(200)]
         self._pictures = [(colour, picture(colour)) for colour in colours]
 
-    async def ask(self, session, bad_files=0, patience_s=None):
+    async def send(self, session, bad_files=0, patience_s=None):
         colour, data = self.draw.choice(self._pictures)
         # Joined by hand, which is cheaper than a library's form: the sender shares the cores.
         parts = (_PART % file for file in (*self.draw.sample(BAD_FILES, bad_files), data))
@@ -64,7 +64,7 @@ class Traffic:
 
         async def client(session):
             while not until():
-                await self.ask(session)
+                await self.send(session)
 
         async with _session() as session:
             await asyncio.gather(*(client(session) for _ in range(clients)))
@@ -77,7 +77,7 @@ class Traffic:
                 await asyncio.sleep(started + number / per_second - time.monotonic())
                 bad_files, leaves = (self.draw.random() < 0.1 for _ in range(2))
                 patience_s = self.draw.uniform(0.001, 0.2) if leaves else None
-                group.create_task(self.ask(session, int(bad_files), patience_s))
+                group.create_task(self.send(session, int(bad_files), patience_s))
 
 
 def _session():

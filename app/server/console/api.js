@@ -2,7 +2,8 @@
 
 import { byId } from "./dom.js";
 
-const MOST_WAITS = 10;
+export const CSV_PATH = "console/predictions.csv";
+const MAX_RETRIES = 10;
 
 export function askForKey(reason) {
   const dialog = byId("key-dialog");
@@ -20,7 +21,7 @@ export function askForKey(reason) {
 
 export async function call(method, path, body) {
   const isJson = body && !(body instanceof FormData);
-  const needed = method === "GET" || path.startsWith("predict") ? "API key" : "admin token";
+  const needed = method === "GET" || path.startsWith("predict") || path === CSV_PATH ? "API key" : "admin token";
   const earlierKey = sessionStorage.getItem("key") ?? "";
   for (let waits = 0, refusals = 0; ; ) {
     const key = sessionStorage.getItem("key");
@@ -32,13 +33,13 @@ export async function call(method, path, body) {
     const response = await sent.catch(() => {
       throw new Error("The server cannot be reached. Is it still running?");
     });
-    if (response.ok) return response.json();
+    if (response.ok) return path === CSV_PATH ? response.text() : response.json();
     if (response.status === 401) {
       sessionStorage.setItem("key", earlierKey); // a slip must not cost a key that served for reading
       if (await askForKey(refusals++ ? `That is not the ${needed}.` : `This needs the ${needed}.`)) continue;
       throw new Error(`This needs the ${needed}. Press Key to enter it.`);
     }
-    if (response.status === 429 && waits++ < MOST_WAITS) {
+    if (response.status === 429 && waits++ < MAX_RETRIES) {
       await new Promise((resume) => setTimeout(resume, 1000 * response.headers.get("Retry-After")));
       continue;
     }

@@ -1,23 +1,23 @@
 // The page on which images are classified.
 
 import { call } from "./api.js";
-import { card } from "./card.js";
+import { renderResult } from "./result.js";
 import { attempt, byId, count, element, percent } from "./dom.js";
 import { chosenFiles, downloadCsv, droppedFiles } from "./files.js";
 
-const FILES_A_REQUEST = 8;
-const MOST_CLASSES = 50;
+const FILES_PER_REQUEST = 8;
+const MAX_CLASSES = 50;
 const ORDERS = {
   added: () => 0,
-  uncertainty: (a, b) => (b.answer.uncertainty?.entropy ?? 99) - (a.answer.uncertainty?.entropy ?? 99),
-  label: (a, b) => (a.answer.label ?? "").localeCompare(b.answer.label ?? ""),
+  uncertainty: (a, b) => (b.result.uncertainty?.entropy ?? 99) - (a.result.uncertainty?.entropy ?? 99),
+  label: (a, b) => (a.result.label ?? "").localeCompare(b.result.label ?? ""),
 };
 
-let images = []; // each has a name and a file; once classified, an answer, a reply and a node
-let round = 0; // answers that were asked for in an earlier round are dropped
+let images = []; // each has a name and a file; once classified, a result, a reply and a node
+let round = 0; // results that were asked for in an earlier round are dropped
 let busy = false;
 
-const answered = () => images.filter((image) => image.answer).sort(ORDERS[byId("sort").value]);
+const classified = () => images.filter((image) => image.result).sort(ORDERS[byId("sort").value]);
 
 export function offerVersions(ensembles) {
   const select = byId("ensemble");
@@ -30,7 +30,7 @@ export function offerVersions(ensembles) {
     }),
   );
   select.replaceChildren(...options);
-  // Answers on the page belong to the version that gave them. With none, the live one comes first.
+  // Results on the page belong to the version that gave them. With none, the live one comes first.
   const kept = images.length && options.find((option) => option.value === chosen);
   const lives = options.filter((option) => option.live);
   const sameName = lives.find((option) => option.value.split("@")[0] === chosen.split("@")[0]);
@@ -61,11 +61,11 @@ export function setUpClassify() {
   byId("ensemble").onchange = startAgain;
   byId("explain").onchange = ({ target }) => {
     byId("results").classList.toggle("plain", !target.checked);
-    if (target.checked && images.some(({ answer }) => !answer?.error && !answer?.explanation)) startAgain();
+    if (target.checked && images.some(({ result }) => !result?.error && !result?.explanation)) startAgain();
   };
   byId("resume").onclick = () => attempt(work);
   byId("sort").onchange = show;
-  byId("download").onclick = () => downloadCsv(answered());
+  byId("download").onclick = () => attempt(() => downloadCsv(byId("ensemble").value, classified()));
   byId("clear").onclick = () => {
     images = [];
     startAgain();
@@ -90,7 +90,7 @@ async function work() {
   if (busy) return;
   busy = true;
   try {
-    for (let next; (next = images.filter((image) => !image.answer).slice(0, FILES_A_REQUEST)).length; ) {
+    for (let next; (next = images.filter((image) => !image.result).slice(0, FILES_PER_REQUEST)).length; ) {
       const asked = round;
       show();
       await classify(next).catch((error) => {
@@ -108,11 +108,11 @@ async function classify(batch) {
   for (const image of batch) {
     const readable = await image.file.slice(0, 1).arrayBuffer().catch(() => null);
     if (readable) form.append("files", image.file, "image");
-    else image.answer = { error: { code: "unreadable", message: "The file has changed or gone since it was chosen." } };
+    else image.result = { error: { code: "unreadable", message: "The file has changed or gone since it was chosen." } };
   }
-  batch = batch.filter((image) => !image.answer);
+  batch = batch.filter((image) => !image.result);
   if (!batch.length) return;
-  const options = { ensemble: byId("ensemble").value, explain: byId("explain").checked, preview: true, top_k: MOST_CLASSES };
+  const options = { ensemble: byId("ensemble").value, explain: byId("explain").checked, preview: true, top_k: MAX_CLASSES };
   let reply;
   try {
     reply = await call("POST", `predict?${new URLSearchParams(options)}`, form);
@@ -120,24 +120,24 @@ async function classify(batch) {
     // A request that is too large, or has no good image, is refused as a whole.
     const ofAnImage = [413, 422].includes(error.status) || error.code === "inference_failed";
     if (!ofAnImage || error.code === "invalid_input") throw error;
-    if (batch.length === 1) batch[0].answer = { error: { code: error.code ?? "too_large", message: error.message.replace(/^image: /, "") } };
+    if (batch.length === 1) batch[0].result = { error: { code: error.code ?? "too_large", message: error.message.replace(/^image: /, "") } };
     else for (const image of batch) await classify([image]);
     return;
   }
-  batch.forEach((image, index) => Object.assign(image, { reply, answer: reply.predictions[index] }));
+  batch.forEach((image, index) => Object.assign(image, { reply, result: reply.predictions[index] }));
 }
 
 function show() {
-  const done = answered();
-  byId("results").replaceChildren(...done.map((image) => (image.node ??= card(image))));
+  const done = classified();
+  byId("results").replaceChildren(...done.map((image) => (image.node ??= renderResult(image))));
   byId("tools").hidden = !images.length;
   byId("resume").hidden = busy || done.length === images.length;
   const reply = done.find((image) => image.reply)?.reply;
-  const failed = done.filter(({ answer }) => answer.error).length;
+  const failed = done.filter(({ result }) => result.error).length;
   const { coverage, note } = reply?.calibration ?? {};
   const progress = done.length < images.length ? `${done.length} of ${count(images.length, "image")}` : count(images.length, "image");
   const facts = [
-    reply && `${done.filter(({ answer }) => answer.needs_review).length} to review`,
+    reply && `${done.filter(({ result }) => result.needs_review).length} to review`,
     failed && `${failed} could not be read`,
     reply && `${reply.runtime.engine} ${reply.runtime.precision} on ${reply.runtime.device}`,
     coverage && `calibrated for ${percent(coverage, 0)} coverage`,

@@ -1,6 +1,10 @@
 // Files that come in by a drop, and the CSV that goes out.
 
+import { CSV_PATH, call } from "./api.js";
 import { element } from "./dom.js";
+
+const CSV_PART_ROWS = 100;
+const CSV_PART_CHARACTERS = 500_000;
 
 const isHidden = (path) => path.split("/").some((part) => /^(\.|__MACOSX$|Thumbs\.db$|desktop\.ini$)/i.test(part));
 
@@ -33,31 +37,20 @@ async function walk(entry) {
   }
 }
 
-function cell(value) {
-  if (typeof value !== "string") return value ?? "";
-  // A leading apostrophe keeps a spreadsheet from running the cell as a formula.
-  const safe = /^(\s*[=+\-@]|[\t\r\n])/.test(value) ? `'${value}` : value;
-  return `"${safe.replaceAll('"', '""')}"`;
-}
-
-export function downloadCsv(results) {
-  const labels = [...new Set(results.flatMap(({ answer }) => Object.keys(answer.probabilities ?? {})))];
-  const header = ["filename", "ensemble", "label", "confidence", "agreement", "entropy", "needs_review", "prediction_set", "error"];
-  const rows = results.map(({ name, answer, reply }) => [
-    name,
-    reply && `${reply.ensemble}@${reply.version}`,
-    answer.label,
-    answer.confidence,
-    answer.agreement,
-    answer.uncertainty?.entropy,
-    answer.error ? null : answer.needs_review ? "yes" : "no",
-    answer.prediction_set?.join(" | "),
-    answer.error && `${answer.error.code}: ${answer.error.message}`,
-    ...labels.map((label) => (Object.hasOwn(answer.probabilities ?? {}, label) ? answer.probabilities[label] : null)),
-  ]);
-  const lines = [[...header, ...labels.map((label) => `p(${label})`)], ...rows].map((row) => `${row.map(cell).join(",")}\r\n`);
-  // The mark at the start tells Excel that this is UTF-8.
-  const href = URL.createObjectURL(new Blob(["\ufeff", ...lines], { type: "text/csv" }));
+// The server writes the CSV. It keeps no results, so they are sent back to it, a part at a time.
+export async function downloadCsv(ensemble, images) {
+  const results = images.map(({ name, result }) => ({ ...result, filename: name, preview: null, explanation: null }));
+  const labels = [...new Set(results.flatMap((result) => Object.keys(result.probabilities ?? {})))];
+  const parts = ["\ufeff"]; // this mark tells Excel that the file is UTF-8
+  do {
+    const predictions = [];
+    for (let size = 0; results.length && predictions.length < CSV_PART_ROWS && size < CSV_PART_CHARACTERS; ) {
+      size += JSON.stringify(results[0]).length;
+      predictions.push(results.shift());
+    }
+    parts.push(await call("POST", CSV_PATH, { ensemble, labels, predictions, header: parts.length === 1 }));
+  } while (results.length);
+  const href = URL.createObjectURL(new Blob(parts, { type: "text/csv" }));
   element("a", { href, download: "predictions.csv" }).click();
   URL.revokeObjectURL(href);
 }

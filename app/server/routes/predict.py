@@ -1,20 +1,72 @@
-"""`POST /predict`."""
+"""`POST /predict`: reading a request's options and images, and seeing it through to a reply.
 
+The v2 protocol reads its own bodies, and shares the rest.
+"""
+
+import asyncio
+import dataclasses
 import functools
-from typing import Any
+import sys
+from collections.abc import Awaitable, Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, TypeVar
 
 from fastapi import APIRouter, Request, Response
-from starlette.datastructures import QueryParams
+from pydantic import BaseModel, Field, create_model
+from starlette.datastructures import QueryParams, UploadFile
+from starlette.formparsers import MultiPartException, MultiPartParser
+from starlette.requests import ClientDisconnect
 
-from polyvote.app.server.asking import ask, refusal_for
-from polyvote.app.server.parameters import parameters_model, read_options
-from polyvote.app.server.uploads import Upload, read_uploads
+from polyvote.app.server.errors import ApiError, too_large
+from polyvote.app.server.model_cache import RETRY_AFTER_FAILURE_S
+from polyvote.app.server.service import Service
+from polyvote.common.errors import ConflictError, InferenceError, InvalidInputError
+from polyvote.common.machine import Stopwatch
 from polyvote.common.options import PredictOptions, RequestOptions
 from polyvote.common.records import Record, validating
 from polyvote.ensembling.fusion import RULES
+from polyvote.images.inputs import EncodedArray
+from polyvote.inference.batcher import ImageFile
 from polyvote.inference.replies import Failure, PredictReply
+from polyvote.models.manifest import Manifest
 
+Options = TypeVar("Options", bound=PredictOptions)
+ReadBody = Callable[[], Awaitable[tuple[Sequence[ImageFile], PredictOptions]]]
+_FILE_FIELDS = ("files", "file")
+_HOW_TO_SEND = "send images as multipart `files`, as in `curl -F files=@a.png`, or one as the body"
 router = APIRouter(tags=["predictions"])
+
+
+def parameters_model(
+    options: type[PredictOptions], base: type[BaseModel], omit: Collection[str] = ()
+) -> type[BaseModel]:
+    """A pydantic model with a field for each option. One that has a parser is taken as text."""
+    fields: dict[str, Any] = {
+        field.name: (
+            str | None if "parser" in field.metadata else field.type,
+            Field(
+                field.default,
+                description=field.metadata["help"],
+                json_schema_extra=field.metadata.get("schema"),
+            ),
+        )
+        for field in dataclasses.fields(options)
+        if field.name not in omit
+    }
+    return create_model(options.__name__, __base__=base, **fields)
+
+
+def read_options(options: type[Options], parameters: BaseModel, max_pixels: int) -> Options:
+    """The options that a request set. It may lower the server's `max_pixels`, but not raise it."""
+    given = {
+        field.name: field.metadata.get("parser", lambda value: value)(
+            getattr(parameters, field.name)
+        )
+        for field in dataclasses.fields(options)
+        if field.name in parameters.model_fields_set
+    }
+    given["max_pixels"] = min(max_pixels, given.get("max_pixels", max_pixels))
+    return options(**given)
 
 
 # An unknown parameter is refused: a mistyped `ensemble` would be answered by the default one.
@@ -61,13 +113,13 @@ async def predict(request: Request) -> Response:
     limits = request.app.state.service.limits
     options = _read_query(request.scope["query_string"], limits.max_pixels)
 
-    async def read_body() -> tuple[list[Upload], PredictOptions]:
-        return await read_uploads(request, limits.max_files), options
+    async def read_body() -> tuple[list[ImageFile], PredictOptions]:
+        return await _read_uploads(request, limits.max_files), options
 
-    reply, _ = await ask(request, options.ensemble, read_body, options.timeout_s)
-    failures = [answer for answer in reply.predictions if isinstance(answer, Failure)]
+    reply, _ = await run_request(request, options.ensemble, read_body, options.timeout_s)
+    failures = [each for each in reply.predictions if isinstance(each, Failure)]
     if len(failures) == len(reply.predictions):
-        raise refusal_for(failures)
+        raise error_for(failures)
     return Response(reply.model_dump_json(), media_type="application/json")
 
 
@@ -76,3 +128,93 @@ def _read_query(text: bytes, max_pixels: int) -> RequestOptions:
     with validating("cannot use the query"):
         query = _Query.model_validate(dict(QueryParams(text)))
     return read_options(RequestOptions, query, max_pixels)
+
+
+async def run_request(
+    request: Request, ensemble: str | None, read_body: ReadBody, timeout_s: float | None = None
+) -> tuple[PredictReply, Manifest]:
+    """Admit the request, read its body and classify its images, all within its deadline."""
+    stopwatch = Stopwatch()
+    service: Service = request.app.state.service
+    versions, limit_s = service.versions, service.limits.timeout_s
+    timeout_s = min(limit_s, timeout_s or limit_s)
+    try:
+        async with (
+            asyncio.timeout(timeout_s) as deadline,
+            versions.using(await versions.pick(ensemble)) as version,
+        ):
+            version.admit()  # refusing is cheapest before the body has been read
+            uploads, options = await read_body()
+            with _cancel_on_disconnect(request, deadline):
+                reply = await version.predict(uploads, options)
+    except TimeoutError as error:
+        raise ApiError(504, "deadline_exceeded", f"no result within {timeout_s:g} s") from error
+    except ConflictError as error:
+        # The request is sound; it is the version that cannot be loaded now.
+        raise ApiError(503, error.code, str(error), RETRY_AFTER_FAILURE_S) from error
+    reply.timing_ms.total = stopwatch.ms
+    service.monitor.observe(reply)
+    return reply, version.ensemble.manifest
+
+
+def error_for(failures: Sequence[Failure]) -> ApiError:
+    code = failures[0].error.code
+    causes = "; ".join(f"{each.filename}: {each.error.message}" for each in failures[:5])
+    return ApiError({"too_large": 413, InferenceError.code: 503}.get(code, 422), code, causes)
+
+
+@contextmanager
+def _cancel_on_disconnect(request: Request, deadline: asyncio.Timeout) -> Iterator[None]:
+    async def watch() -> None:
+        await request.receive()  # with the body read, only a disconnect is still to come
+        if not deadline.expired():
+            deadline.reschedule(0)
+
+    watching = asyncio.create_task(watch())
+    try:
+        yield
+    except asyncio.CancelledError:
+        if watching.done():
+            raise ClientDisconnect from None
+        raise
+    finally:
+        watching.cancel()
+
+
+class _Parser(MultiPartParser):
+    spool_max_size = sys.maxsize  # users' images never touch the disk
+    complete = False
+
+    def on_end(self) -> None:
+        self.complete = True
+
+
+async def _read_uploads(request: Request, max_files: int) -> list[ImageFile]:
+    # Any other type is a raw image: curl labels --data-binary as a form unless told otherwise.
+    if not request.headers.get("content-type", "").lower().startswith("multipart/"):
+        return [ImageFile("image", await request.body())]
+
+    parser = _Parser(request.headers, request.stream(), max_files=max_files)
+    try:
+        form = await parser.parse()
+    except MultiPartException as error:
+        if error.message.startswith("Too many files"):
+            raise too_large(f"a request may hold {max_files} files (--max-files)") from error
+        raise InvalidInputError(f"cannot read the multipart body: {error.message}") from error
+    # The parser drops an unfinished last file without a word.
+    if not parser.complete:
+        raise InvalidInputError("the multipart body ends before its closing boundary")
+
+    uploads = []
+    for field, value in form.multi_items():
+        # Ignoring a field could silently drop an option.
+        if field not in _FILE_FIELDS or not isinstance(value, UploadFile):
+            raise InvalidInputError(
+                f"cannot use the field {field[:40]!r}: {_HOW_TO_SEND}; options go in the query"
+            )
+        data, is_array = await value.read(), value.content_type == EncodedArray.MEDIA_TYPE
+        uploads.append(ImageFile(value.filename or "", EncodedArray(data) if is_array else data))
+        await value.close()
+    if not uploads:
+        raise InvalidInputError(f"the request has no image: {_HOW_TO_SEND}")
+    return uploads

@@ -5,8 +5,8 @@ from fastapi.responses import PlainTextResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from pydantic import BaseModel
 
-from polyvote.app.server.errors import RefusalError
-from polyvote.app.server.service import TheService
+from polyvote.app.server.errors import ApiError
+from polyvote.app.server.service import ServiceDep
 from polyvote.registry import HOW_TO_TRAIN
 
 router = APIRouter(tags=["status"])
@@ -24,17 +24,17 @@ async def health() -> Status:
 
 
 @router.get("/ready", response_model_exclude_none=True)
-async def ready(service: TheService) -> Status:
+async def ready(service: ServiceDep) -> Status:
     """The default ensemble can answer. An empty registry is ready, and says how to train."""
     if not service.ready:
-        raise RefusalError(503, "not_ready", "the default ensemble is loading", retry_after_s=1)
-    if problem := service.routing.default_problem:
-        raise RefusalError(503, "not_ready", problem, retry_after_s=1)
-    hint = None if service.routing.names else f"there are no ensembles yet; {HOW_TO_TRAIN}"
+        raise ApiError(503, "not_ready", "the default ensemble is loading", retry_after_s=1)
+    if problem := service.versions.default_problem:
+        raise ApiError(503, "not_ready", problem, retry_after_s=1)
+    hint = None if service.versions.names else f"there are no ensembles yet; {HOW_TO_TRAIN}"
     return Status(status="ready", hint=hint)
 
 
 @router.get("/metrics", response_class=PlainTextResponse)
-async def metrics(service: TheService) -> Response:
+async def metrics(service: ServiceDep) -> Response:
     """In Prometheus's text format."""
     return Response(generate_latest(service.monitor), media_type=CONTENT_TYPE_LATEST)

@@ -14,8 +14,8 @@ from ray.serve.config import HTTPOptions
 from ray.serve.context import _get_global_client
 
 from polyvote.app.credentials import Credentials, is_loopback
-from polyvote.app.server.factory import create_app
-from polyvote.app.server.logs import configure_logging
+from polyvote.app.server.application import create_app
+from polyvote.app.server.monitoring import configure_logging
 from polyvote.app.server.run import KEEP_ALIVE_S, announce, open_port
 from polyvote.app.server.service import Service
 from polyvote.app.settings import Home, Limits, ServerSettings

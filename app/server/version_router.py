@@ -6,9 +6,9 @@ import logging
 import time
 from collections.abc import AsyncIterator
 
-from polyvote.app.server.errors import RefusalError
-from polyvote.app.server.loaded import LoadedVersion
-from polyvote.app.server.residents import MemoryBudgetError, Residents
+from polyvote.app.server.errors import ApiError
+from polyvote.app.server.loaded_version import LoadedVersion
+from polyvote.app.server.model_cache import MemoryBudgetError, ModelCache
 from polyvote.common.errors import InvalidInputError, NotFoundError, PolyvoteError
 from polyvote.common.records import Reference
 from polyvote.registry import HOW_TO_TRAIN, Registry, StoredVersion
@@ -19,11 +19,11 @@ _POLL_S = 0.25
 LINGER_S = 60
 
 
-class Routing:
+class VersionRouter:
     def __init__(
-        self, registry: Registry, residents: Residents, default: Reference | None, max_waiting: int
+        self, registry: Registry, cache: ModelCache, default: Reference | None, max_waiting: int
     ) -> None:
-        self._registry, self._residents, self._default = registry, residents, default
+        self._registry, self._cache, self._default = registry, cache, default
         self._routes: dict[Reference, str] = {}
         self._version_ids: set[int] = set()
         self._superseded: set[str] = set()
@@ -34,10 +34,10 @@ class Routing:
         self.default_problem: str | None = None
         """Why the default ensemble cannot answer, from when it is gone until it is loaded again."""
 
-    async def pick(self, asked: str | None) -> Reference:
+    async def pick(self, named: str | None) -> Reference:
         """What a request named, or else the default, or else the only ensemble there is."""
-        if asked:
-            return Reference.parse(asked)
+        if named:
+            return Reference.parse(named)
         if self._default:
             return self._default
         if len(self.names) != 1:
@@ -53,7 +53,9 @@ class Routing:
         """The version that the reference stands for, loaded if need be."""
         while not (version := self._routed(reference)):
             if self._waiting >= self._max_waiting:
-                raise RefusalError(503, "not_ready", "too many requests wait for a load", 5)
+                raise ApiError(
+                    503, "not_ready", "too many requests are waiting for a version to load", 5
+                )
             self._waiting += 1
             try:
                 # Shielded, so that a load outlives the deadline of the request that began it.
@@ -63,11 +65,11 @@ class Routing:
         with version.in_use():
             yield version
 
-    async def load(self, reference: Reference, *, insist: bool = True) -> None:
+    async def load(self, reference: Reference, *, retry: bool = True) -> None:
         """Load what the registry says that the reference stands for, and route to it."""
         stored = await self._look_up(reference)
         replaces = self._routes.get(reference)
-        async with self._residents.holding(stored, replaces, insist=insist), self._switching:
+        async with self._cache.holding(stored, replaces, retry=retry), self._switching:
             if (await self._look_up(reference)).key == stored.key:  # it may have moved meanwhile
                 self._point(reference, stored.key)
 
@@ -81,7 +83,7 @@ class Routing:
             number = await asyncio.to_thread(self._registry.rollback_target, name, target)
         stored = await self._look_up(Reference(name, number))
         replaces = self._routes.get(alias)
-        async with self._residents.holding(stored, replaces, insist=True), self._switching:
+        async with self._cache.holding(stored, replaces, retry=True), self._switching:
             move = self._registry.move_alias
             await asyncio.to_thread(
                 move, name, target, number, rollback=rollback, expected=expected
@@ -109,7 +111,7 @@ class Routing:
             # First, since a later load may be newer than the reading.
             loaded = {
                 key: Reference(version.ensemble.manifest.name, version.ensemble.manifest.version)
-                for key, version in self._residents.loaded.items()
+                for key, version in self._cache.loaded.items()
             }
             ids, keys = await asyncio.to_thread(self._read, {*self._routes, *loaded.values()})
             self.names = sorted({reference.name for reference in ids})
@@ -124,7 +126,7 @@ class Routing:
                 self._follow(self._default)
             # A deleted version still serves its aliases until their new versions are ready.
             for deleted in loaded.keys() - {*keys.values(), *self._routes.values()}:
-                self._residents.unload(deleted)
+                self._cache.unload(deleted)
             self._unload_superseded()
         known, self._version_ids = self._version_ids, set(ids.values())
         if known - self._version_ids:
@@ -140,7 +142,7 @@ class Routing:
 
         async def follow() -> None:
             try:
-                await self.load(reference, insist=False)
+                await self.load(reference, retry=False)
             except PolyvoteError as error:
                 lasting = not (isinstance(error, MemoryBudgetError) or self._routed(reference))
                 if reference == self._default and lasting:
@@ -159,7 +161,7 @@ class Routing:
         return await asyncio.to_thread(self._registry.look_up, reference)
 
     def _routed(self, reference: Reference) -> LoadedVersion | None:
-        return self._residents.loaded.get(self._routes.get(reference, ""))
+        return self._cache.loaded.get(self._routes.get(reference, ""))
 
     def _point(self, reference: Reference, key: str) -> None:
         old = self._routes.get(reference)
@@ -167,7 +169,7 @@ class Routing:
         if reference == self._default:
             self.default_problem = None
         if old is not None and old not in self._routes.values():
-            self._residents.unload(old)
+            self._cache.unload(old)
         elif old is not None:
             self._superseded.add(old)
 
@@ -178,8 +180,8 @@ class Routing:
             for reference, key in self._routes.items()
             if isinstance(reference.target, str) or reference == self._default
         }
-        self._superseded &= self._residents.loaded.keys() - wanted
+        self._superseded &= self._cache.loaded.keys() - wanted
         for key in self._superseded:
-            version = self._residents.loaded[key]
+            version = self._cache.loaded[key]
             if version.idle and time.monotonic() - version.last_used > LINGER_S:
-                self._residents.unload(key)
+                self._cache.unload(key)

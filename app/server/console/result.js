@@ -1,27 +1,27 @@
-// One image's answer.
+// Shows one image's result.
 
 import { element, percent, table } from "./dom.js";
 
-const MOST_CLASSES = 4;
+const MAX_CLASSES = 4;
 
-export function card({ name, answer, reply }) {
-  if (answer.error) {
+export function renderResult({ name, result, reply }) {
+  if (result.error) {
     return element(
       "li.panel.result",
       {},
       element(
-        "div.verdict.whole",
+        "div.prediction.whole",
         {},
-        element("span.tag.bad", {}, answer.error.code.replaceAll("_", " ")),
+        element("span.tag.bad", {}, result.error.code.replaceAll("_", " ")),
         element("h3", {}, name),
-        element("p", {}, answer.error.message),
+        element("p", {}, result.error.message),
       ),
     );
   }
-  const isWinner = ([label]) => label === answer.label;
-  const likeliest = Object.entries(answer.probabilities)
+  const isWinner = ([label]) => label === result.label;
+  const likeliest = Object.entries(result.probabilities)
     .sort((a, b) => b[1] - a[1] || isWinner(b) - isWinner(a))
-    .slice(0, MOST_CLASSES);
+    .slice(0, MAX_CLASSES);
   const bars = likeliest.flatMap(([label, share]) => [
     element("span.bar", { share, title: label }, label),
     element("span", {}, percent(share)),
@@ -32,26 +32,26 @@ export function card({ name, answer, reply }) {
     element(
       "figure",
       {},
-      element("img", { src: answer.preview, alt: `${name}, as the members saw it` }),
-      answer.explanation?.map && heatMap(answer.explanation.map),
-      answer.needs_review && element("figcaption.tag.warn", {}, "Needs review"),
+      element("img", { src: result.preview, alt: `${name}, as the members saw it` }),
+      result.explanation?.map && heatMap(result.explanation.map),
+      result.needs_review && element("figcaption.tag.warn", {}, "Needs review"),
     ),
     element(
-      "div.verdict",
+      "div.prediction",
       {},
       element("small", {}, name),
-      element("h3", {}, answer.label),
+      element("h3", {}, result.label),
       element("div.bars", {}, bars),
     ),
-    votes(answer, likeliest.map(([label]) => label)),
-    element("div.whole", {}, footnotes(answer, reply)),
+    votes(result, likeliest.map(([label]) => label)),
+    element("div.whole", {}, footnotes(result, reply)),
   );
 }
 
-function votes(answer, likeliest) {
-  const labels = [...new Set([...likeliest, ...answer.votes.map((vote) => vote.label)])];
-  const rows = answer.votes.map(({ member, label, confidence }) => {
-    const side = label === answer.label ? "td.for" : "td.against";
+function votes(result, likeliest) {
+  const labels = [...new Set([...likeliest, ...result.votes.map((vote) => vote.label)])];
+  const rows = result.votes.map(({ member, label, confidence }) => {
+    const side = label === result.label ? "td.for" : "td.against";
     const cells = labels.map((column) =>
       column === label ? element(side, { share: confidence }, percent(confidence, 0)) : element("td"),
     );
@@ -60,9 +60,9 @@ function votes(answer, likeliest) {
   return table("table.votes", ["Votes", ...labels], rows);
 }
 
-function footnotes(answer, reply) {
-  const { entropy, disagreement } = answer.uncertainty;
-  const set = answer.prediction_set;
+function footnotes(result, reply) {
+  const { entropy, disagreement } = result.uncertainty;
+  const set = result.prediction_set;
   const { total, inference } = reply.timing_ms;
   const each = (ms) => (ms / reply.predictions.length).toFixed(ms < 10 * reply.predictions.length ? 1 : 0);
   return [
@@ -70,8 +70,8 @@ function footnotes(answer, reply) {
     `${each(total)} ms an image, ${each(inference)} of them in the members`,
     set?.length > 1 && `Could be ${[...set.slice(0, 4), ...(set.length > 4 ? [`${set.length - 4} more`] : [])].join(" or ")}`,
     set?.length === 0 && "Less sure than on most check images",
-    answer.stopped_early && "Stopped early",
-    answer.explanation?.note && `No map from ${answer.explanation.note}`,
+    result.stopped_early && "Stopped early",
+    result.explanation?.note && `No map from ${result.explanation.note}`,
   ]
     .filter(Boolean)
     .map((line) => element("small", {}, line));

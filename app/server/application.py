@@ -11,17 +11,22 @@ from starlette.exceptions import HTTPException
 from starlette.staticfiles import StaticFiles
 
 from polyvote.app.credentials import Credentials
-from polyvote.app.server.envelope import Envelope
 from polyvote.app.server.errors import ErrorReply
-from polyvote.app.server.gate import DOCS_ASSETS, Gate, is_open
-from polyvote.app.server.routes import console, ensembles, members, predict, status, v2
+from polyvote.app.server.middleware import (
+    DOCS_ASSETS,
+    AuthMiddleware,
+    BodyLimitMiddleware,
+    RequestLogMiddleware,
+    is_open,
+)
+from polyvote.app.server.routes import console, predict, registry, status, v2
 from polyvote.app.server.service import Service
 
 
 def create_app(
     service: Service, credentials: Credentials, on_failure: Callable[[Exception], None]
 ) -> FastAPI:
-    """`on_failure` hears that the default ensemble could not be loaded."""
+    """`on_failure` is called if the default ensemble cannot be loaded."""
     app = FastAPIOffline(
         title="Polyvote",
         version=version("polyvote"),
@@ -35,22 +40,23 @@ def create_app(
         exception_handlers=dict.fromkeys((HTTPException, RequestValidationError), _pass_on),
     )
     app.state.service = service
-    for routes in (predict, ensembles, members, status, v2, console):
+    for routes in (predict, registry, status, v2, console):
         app.include_router(routes.router)
     app.mount(console.ASSETS, StaticFiles(directory=console.FOLDER))
-    app.add_middleware(Gate, credentials=credentials, limits=service.limits)
-    app.add_middleware(Envelope, monitor=service.monitor, sends_id=not service.replica)
+    app.add_middleware(BodyLimitMiddleware, limits=service.limits)
+    app.add_middleware(AuthMiddleware, credentials=credentials)
+    app.add_middleware(RequestLogMiddleware, monitor=service.monitor, sends_id=not service.replica)
     _document_credentials(app)
     return app
 
 
 async def _pass_on(_request: Request, error: Exception) -> NoReturn:
-    """Leave FastAPI's own errors to the envelope too, so that all replies have one form."""
+    """Leave FastAPI's own errors to the middleware too, so that all replies have one form."""
     raise error
 
 
 def _document_credentials(app: FastAPI) -> None:
-    """The gate is middleware, so FastAPI does not know of it."""
+    """Authentication is middleware, so FastAPI does not know of it."""
     generate = app.openapi
 
     def openapi() -> dict[str, object]:

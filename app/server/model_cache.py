@@ -1,16 +1,17 @@
-"""The versions that are in memory, within a budget."""
+"""The model cache: loads versions within a memory budget, and evicts the least recently used."""
 
 import asyncio
 import contextlib
 import copy
+import functools
 import logging
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 
-from polyvote.app.server.loaded import LoadedVersion
+from polyvote.app.server.loaded_version import ExplainJob, LoadedVersion
 from polyvote.app.server.monitoring import Monitor
 from polyvote.app.settings import MEBIBYTE, Limits
 from polyvote.app.summaries import LoadState
@@ -34,8 +35,8 @@ class MemoryBudgetError(ConflictError):
     code = "memory_budget"
 
 
-class Residents:
-    """By `StoredVersion.key`."""
+class ModelCache:
+    """Versions are known by their `StoredVersion.key`."""
 
     def __init__(
         self, registry: Registry, options: EngineOptions, limits: Limits, monitor: Monitor
@@ -45,13 +46,14 @@ class Residents:
         default_budget = int(_DEFAULT_SHARE_OF_MEMORY * usable_memory_bytes())
         self._budget_bytes = (limits.memory_budget_mb or 0) * MEBIBYTE or default_budget
         self._decoders = ThreadPoolExecutor(usable_cores(), "decode")
-        # One apart, so that plain requests never wait behind an explanation.
-        self._explainer = ThreadPoolExecutor(1, "explain")
+        # A thread of its own, so that plain requests never wait behind an explanation.
+        self._explain_thread = ThreadPoolExecutor(1, "explain")
         self.loaded: dict[str, LoadedVersion] = {}
         self._draining: dict[asyncio.Task[None], LoadedVersion] = {}
         self._one_load_at_a_time = asyncio.Lock()
         self._one_explanation_at_a_time = asyncio.Lock()
         self._loading_bytes = self._explaining_bytes = 0
+        self._explaining: LoadedVersion | None = None
         self._loading: str | None = None
         self._failures: dict[str, tuple[PolyvoteError, float]] = {}
 
@@ -69,25 +71,23 @@ class Residents:
 
     @contextlib.asynccontextmanager
     async def holding(
-        self, stored: StoredVersion, replaces: str | None, *, insist: bool
+        self, stored: StoredVersion, replaces: str | None, *, retry: bool
     ) -> AsyncIterator[None]:
         """Load and warm a version, and keep the next load from evicting it before it is routed.
 
-        The version that it `replaces` stays, in case this one fails. Unless told to `insist`, it
-        answers with a recent failure instead of trying again.
+        The version that it `replaces` stays, in case this one fails. Unless told to `retry`, it
+        raises a recent failure instead of trying again.
         """
         if stored.key not in self.loaded:
-            await self._load_in_turn(stored, replaces, insist)
+            await self._load_in_turn(stored, replaces, retry)
         with self.loaded[stored.key].in_use():
             yield
 
-    async def _load_in_turn(
-        self, stored: StoredVersion, replaces: str | None, insist: bool
-    ) -> None:
+    async def _load_in_turn(self, stored: StoredVersion, replaces: str | None, retry: bool) -> None:
         error, when = self._failures.get(stored.key, (None, 0.0))
         # Too little memory costs nothing to find out again, and may have passed.
-        lasts = time.monotonic() - when < RETRY_AFTER_FAILURE_S
-        if error and lasts and not (insist or isinstance(error, MemoryBudgetError)):
+        recent = time.monotonic() - when < RETRY_AFTER_FAILURE_S
+        if error and recent and not (retry or isinstance(error, MemoryBudgetError)):
             raise copy.copy(error)
         async with self._one_load_at_a_time:
             if stored.key not in self.loaded:
@@ -118,25 +118,34 @@ class Residents:
         choice = opened[0].choice
         logger.info("%s is loaded and runs with %s: %s", name, choice.plan, choice.reason)
 
-    async def _explain(self, ensemble: Ensemble, work: Callable[[], None]) -> None:
-        """Run an explanation once there is room for it in the budget."""
+    async def _explain(self, version: LoadedVersion, job: ExplainJob) -> None:
+        """Run an explanation within the budget. Its members stay open if that unloads nothing."""
 
         def finish(_: object = None) -> None:
-            self._explaining_bytes = 0
+            self._explaining, self._explaining_bytes = None, 0
             self._one_explanation_at_a_time.release()
 
-        needed = ensemble.explaining_bytes
+        working_bytes, open_bytes = version.ensemble.explainer.memory_needed()
         await self._one_explanation_at_a_time.acquire()
         try:
+            spare = self._free_bytes() + sum(each.explainer_bytes for each in self._in_memory())
+            keep_open = working_bytes + open_bytes <= spare
+            if keep_open:
+                version.explainer_bytes = open_bytes
+            else:
+                version.close_explainer()
+            self._explaining = version
             # A version that is draining may be waiting for this very explanation.
-            await self._make_room(f"explaining {ensemble.manifest.reference}", needed, wait=False)
+            name = f"explaining {version.ensemble.manifest.reference}"
+            await self._make_room(name, working_bytes, wait=False)
         except BaseException:
             finish()
             raise
-        self._explaining_bytes = needed
-        running = asyncio.get_running_loop().run_in_executor(self._explainer, work)
+        self._explaining_bytes = working_bytes
+        work = functools.partial(job, keep_open=keep_open)
+        running = asyncio.get_running_loop().run_in_executor(self._explain_thread, work)
         running.add_done_callback(finish)
-        await asyncio.shield(running)  # the thread keeps its memory even if the caller leaves
+        await asyncio.shield(running)  # the thread keeps its memory even if the client leaves
 
     def unload(self, key: str) -> None:
         """No new request gets the version. Its memory goes once those that have it are done."""
@@ -151,7 +160,7 @@ class Residents:
             self.unload(key)
         await asyncio.gather(*self._draining)
         self._decoders.shutdown(cancel_futures=True)
-        self._explainer.shutdown(wait=False)
+        self._explain_thread.shutdown(wait=False)
 
     def _open(self, bundle: Bundle, estimate: int) -> tuple[Ensemble, float, int]:
         """The warm ensemble, its milliseconds an image, and the memory that it takes."""
@@ -162,26 +171,40 @@ class Residents:
         growth = psutil.Process().memory_info().rss - before
         return ensemble, ms_per_image, min(max(growth, estimate), 2 * estimate)
 
+    def _in_memory(self) -> list[LoadedVersion]:
+        return [*self.loaded.values(), *self._draining.values()]
+
+    def _free_bytes(self) -> int:
+        used = sum(each.footprint_bytes + each.explainer_bytes for each in self._in_memory())
+        return self._budget_bytes - used - self._loading_bytes - self._explaining_bytes
+
     async def _make_room(
         self, name: str, needed: int, keep: str | None = None, *, wait: bool = True
     ) -> None:
-        """Unless it may `wait` for requests to end, only idle versions count as room."""
-        while True:
-            versions = (*self.loaded.values(), *self._draining.values())
-            free = self._budget_bytes - sum(version.footprint_bytes for version in versions)
-            free -= self._loading_bytes + self._explaining_bytes
-            if needed <= free:
-                return
+        """Close explainers first, then evict idle versions, each the least recently used first.
+
+        With `wait`, what will be free once the requests in progress end counts as room too.
+        """
+        while needed > (free := self._free_bytes()):
+            explainers = [v for v in self._in_memory() if v.explainer_bytes]
+            closable = [v for v in explainers if v is not self._explaining]
             idle = {key: v for key, v in self.loaded.items() if v.idle and key != keep}
             draining = {task: v for task, v in self._draining.items() if wait or v.idle}
-            reclaimable = sum(v.footprint_bytes for v in (*idle.values(), *draining.values()))
-            if needed > free + reclaimable:
+            free += sum(v.explainer_bytes for v in (explainers if wait else closable))
+            free += sum(v.footprint_bytes for v in (*idle.values(), *draining.values()))
+            if needed > free:
                 raise MemoryBudgetError(
                     f"{name} needs about {needed // MEBIBYTE} MB, but only "
-                    f"{max(0, free + reclaimable) // MEBIBYTE} MB of the budget of "
+                    f"{max(0, free) // MEBIBYTE} MB of the budget of "
                     f"{self._budget_bytes // MEBIBYTE} MB (--memory-budget-mb) can be freed"
                 )
-            if draining:
+            if closable:
+                min(closable, key=lambda version: version.last_used).close_explainer()
+            elif explainers and wait:
+                # The lock is fair, so this does not wait for explanations that come later.
+                async with self._one_explanation_at_a_time:
+                    explainers[0].close_explainer()
+            elif draining:
                 await asyncio.wait(draining, return_when=asyncio.FIRST_COMPLETED)
             else:
                 self.unload(min(idle, key=lambda key: idle[key].last_used))

@@ -1,0 +1,235 @@
+"""The ASGI middleware, from the outermost in: logging, authentication and limits on the body.
+
+All three act before a route reads the body.
+"""
+
+import asyncio
+import contextlib
+import logging
+import re
+import secrets
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from starlette.datastructures import Headers
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from polyvote.app.credentials import Credentials, is_loopback
+from polyvote.app.server.errors import ApiError, as_api_error, error_response, overloaded, too_large
+from polyvote.app.server.monitoring import Monitor, request_id
+from polyvote.app.server.routes import console
+from polyvote.app.settings import MEBIBYTE, Limits
+from polyvote.common.machine import Stopwatch
+
+logger = logging.getLogger(__name__)
+
+_USABLE_ID = re.compile(r"[A-Za-z0-9._-]{1,64}")
+_DRAIN_BODY_S = 2
+DOCS_ASSETS = "/docs/assets"
+# These say nothing about any ensemble, and a browser or a probe sends no credentials.
+_PROBE_PATHS = ("/health", "/ready", "/v2/health/live", "/v2/health/ready")
+_UNLOGGED_PATHS = ("/metrics", *_PROBE_PATHS)
+_OPEN_PATHS = ("/", "/docs", "/openapi.json", *_PROBE_PATHS)
+_PREDICT_PATHS = re.compile(r"/predict|/v2/models/[^/]+(/versions/[^/]+)?/infer")
+# A stalled upload would otherwise hold its memory, and its version, until the deadline.
+_STALL_S = 30
+_HOST_HEADERS = ("host", "origin", "x-forwarded-host", "x-forwarded-for", "x-real-ip")
+_FORWARDED = re.compile(r'(?:^|[;,])\s*(?:host|for)="?([^";,]*)', re.IGNORECASE)
+_ADDRESS = re.compile(r"(?:https?://)?(?:\[(?P<ipv6>[^]]+)\]|(?P<name>[^:]+))(?::\d+)?")
+
+
+class RequestLogMiddleware:
+    """Gives each request an id, turns any error into a reply, and logs and counts the result."""
+
+    def __init__(self, app: ASGIApp, monitor: Monitor, sends_id: bool) -> None:
+        """Ray's proxy gives a request its id, and puts that in the reply itself."""
+        self._app, self._monitor, self._sends_id = app, monitor, sends_id
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self._app(scope, receive, send)
+        stopwatch, channel = Stopwatch(), _Channel(scope, receive, send, self._sends_id)
+        request_id.set(channel.id)
+        code = None
+        try:
+            await self._app(scope, channel.receive, channel.send)
+        except Exception as error:
+            if channel.status:
+                raise
+            code = await channel.send_error(error)
+            self._monitor.refusals.labels(code).inc()
+
+        route = getattr(scope.get("route"), "path", "other")
+        self._monitor.requests.labels(route, channel.status).inc()
+        if code or scope["path"] not in _UNLOGGED_PATHS:
+            fields = {"method": scope["method"], "path": scope["path"], "status": channel.status}
+            fields |= {"error": code, "ms": round(stopwatch.ms, 1)}
+            logger.info("request", extra={"fields": fields})
+        return None
+
+
+class _Channel:
+    """Wraps `receive` and `send`, to add the request's id and to note the reply's status."""
+
+    def __init__(self, scope: Scope, receive: Receive, send: Send, sends_id: bool) -> None:
+        self._receive, self._send, self._path = receive, send, scope["path"]
+        headers = Headers(scope=scope)
+        given = headers.get("x-request-id", "")
+        self.id = given if _USABLE_ID.fullmatch(given) else uuid.uuid4().hex
+        self._id_header = [(b"x-request-id", self.id.encode())] if sends_id else []
+        self.status = 0
+        self._closes = headers.get("connection", "").lower() == "close"
+        self._body_unread = True
+
+    async def receive(self) -> Message:
+        message = await self._receive()
+        self._body_unread = message.get("more_body", False)
+        return message
+
+    async def send(self, message: Message) -> None:
+        if message["type"] == "http.response.start":
+            self.status = message["status"]
+            message["headers"] = [*message["headers"], *self._id_header]
+        await self._send(message)
+
+    async def send_error(self, error: Exception) -> str:
+        """Send the error's reply, and return its code."""
+        api_error = as_api_error(error)
+        response = error_response(api_error, self._path)
+        start = {"status": response.status_code, "headers": response.raw_headers}
+        await self.send({"type": "http.response.start", **start})
+        await self.send({"type": "http.response.body", "body": response.body, "more_body": True})
+        # Closing on a client that is still sending would give it a reset in place of the reply.
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_DRAIN_BODY_S):
+                while self._closes and self._body_unread:
+                    await self.receive()
+        await self.send({"type": "http.response.body"})
+        return api_error.code
+
+
+def is_open(method: str, path: str) -> bool:
+    return method in ("GET", "HEAD") and (
+        path in _OPEN_PATHS or path.startswith((f"{DOCS_ASSETS}/", f"{console.ASSETS}/"))
+    )
+
+
+class AuthMiddleware:
+    """Changes need the admin token. Reads and predictions need the API key, if there is one."""
+
+    def __init__(self, app: ASGIApp, credentials: Credentials) -> None:
+        self._app, self._credentials = app, credentials
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "http":
+            # A final slash is dropped, since few clients send their images again after a redirect.
+            if _PREDICT_PATHS.fullmatch(bare := scope["path"].rstrip("/")):
+                scope["path"] = bare
+            self._authorise(scope["method"], scope["path"], Headers(scope=scope))
+        await self._app(scope, receive, send)
+
+    def _authorise(self, method: str, path: str, headers: Headers) -> None:
+        scheme, _, token = headers.get("authorization", "").partition(" ")
+
+        def presents(secret: str) -> bool:
+            given = token.strip().encode("latin-1")
+            return scheme.lower() == "bearer" and secrets.compare_digest(given, secret.encode())
+
+        api_key = self._credentials.api_key
+        if presents(self._credentials.admin_token):
+            return
+        guarded = self._credentials.local_only and path not in _PROBE_PATHS
+        if guarded and (name := _foreign_host(headers)):
+            raise ApiError(
+                403,
+                "forbidden",
+                f"a server with no API key answers local names only, not `{name}`; "
+                "set POLYVOTE_API_KEY, or pass --public",
+            )
+        if is_open(method, path):
+            return
+        only_computes = _PREDICT_PATHS.fullmatch(path) or path == console.CSV_PATH
+        changes = method not in ("GET", "HEAD", "OPTIONS") and not only_computes
+        if changes or (api_key and not presents(api_key)):
+            needed = "admin token" if changes else "API key"
+            advice = f"send `Authorization: Bearer` with the {needed}; `polyvote token` prints it"
+            raise ApiError(401, "unauthorized", advice)
+
+
+def _foreign_host(headers: Headers) -> str | None:
+    """The first header that names another machine, with that name.
+
+    Arriving over loopback does not make a request local: a web page gets there through the user's
+    browser, and anyone does through a reverse proxy.
+    """
+    for header, address in _addresses(headers):
+        parts = _ADDRESS.fullmatch(address.lower())
+        host = parts["ipv6"] or parts["name"] if parts else address
+        if not (is_loopback(host) or host.endswith(".localhost")):
+            return f"{header}: {address[:80]}"
+    return None
+
+
+def _addresses(headers: Headers) -> Iterator[tuple[str, str]]:
+    for header, value in headers.items():
+        if header in _HOST_HEADERS:
+            yield from ((header, each.strip()) for each in value.split(","))
+        elif header == "forwarded":
+            yield from ((header, each.strip()) for each in _FORWARDED.findall(value))
+
+
+class BodyLimitMiddleware:
+    """Bounds each body, the bodies in memory together, and the time that an upload may stall."""
+
+    def __init__(self, app: ASGIApp, limits: Limits) -> None:
+        self._app, self._limits = app, limits
+        self._held_bytes = 0
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self._app(scope, receive, send)
+        # Predictions have the same limits in both protocols.
+        path = "/predict" if _PREDICT_PATHS.fullmatch(scope["path"]) else scope["path"]
+        self._check_size(path, int(Headers(scope=scope).get("content-length", 0)))
+        with self._metered(path, receive) as metered_receive:
+            return await self._app(scope, metered_receive, send)
+
+    def _check_size(self, path: str, size: int) -> None:
+        limit_mb, setting = {
+            "/predict": (self._limits.max_body_mb, " (--max-body-mb)"),
+            "/members": (self._limits.max_model_mb, " (--max-model-mb)"),
+            console.CSV_PATH: (console.MAX_CSV_BODY_MB, ""),
+        }.get(path, (1, ""))
+        if size > limit_mb * MEBIBYTE:
+            raise too_large(f"the body is over the limit of {limit_mb} MB{setting}")
+
+    @contextmanager
+    def _metered(self, path: str, receive: Receive) -> Iterator[Receive]:
+        """Count the bytes that really arrive: a body need not declare its length."""
+        received, unfinished = 0, True
+        in_memory = path in ("/predict", console.CSV_PATH)  # a model goes to disk
+
+        async def metered_receive() -> Message:
+            nonlocal received, unfinished
+            try:
+                async with asyncio.timeout(_STALL_S if unfinished else None):
+                    message = await receive()
+            except TimeoutError as error:
+                raise ApiError(408, "stalled", f"no data came for {_STALL_S} s") from error
+            unfinished = message.get("more_body", False)
+            size = len(message.get("body", b""))
+            received += size
+            self._held_bytes += size * in_memory
+            self._check_size(path, received)
+            # A request that is alone is bounded by its own limit.
+            budget = max(self._limits.max_uploads_mb * MEBIBYTE, received)
+            if size and in_memory and self._held_bytes > budget:
+                limit_mb = self._limits.max_uploads_mb
+                raise overloaded(f"the server already holds {limit_mb} MB of images", 1)
+            return message
+
+        try:
+            yield metered_receive
+        finally:
+            self._held_bytes -= received * in_memory
