@@ -2,24 +2,20 @@
 
 import html
 import importlib.util
-import inspect
-import os
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, ParamSpec, Protocol, cast
+from typing import TYPE_CHECKING, Any, Literal, Protocol, cast
 
+from polyvote.app.api.keywords import Keywords, read_keywords, show_keywords
 from polyvote.app.api.training_options import TrainOptions
 from polyvote.app.progress import ProgressDisplay
-from polyvote.app.settings import Home
-from polyvote.common.errors import InvalidInputError, TrainingError
+from polyvote.common.errors import TrainingError
 
 if TYPE_CHECKING:
     from polyvote.ensembling.metrics import Metrics
     from polyvote.models.manifest import Manifest
-
-Keywords = ParamSpec("Keywords")
 
 
 @dataclass(frozen=True, repr=False)
@@ -67,28 +63,17 @@ class TrainResult:
 
 class _Train(Protocol[Keywords]):
     def __call__(
-        self, data: str | Path, name: str, *args: Keywords.args, **options: Keywords.kwargs
+        self, data: str | Path, name: str, *_: Keywords.args, **keywords: Keywords.kwargs
     ) -> TrainResult: ...
 
 
-def _keywords_of(
-    options: Callable[Keywords, object],
-) -> Callable[[Callable[..., TrainResult]], _Train[Keywords]]:
-    """Show a dataclass's fields in place of `**options`, to type checkers and to `help`."""
-
-    def decorate(function: Any) -> _Train[Keywords]:
-        signature = inspect.signature(function)
-        *named, _ = signature.parameters.values()
-        keywords = inspect.signature(options).parameters.values()
-        named += [each.replace(kind=each.KEYWORD_ONLY) for each in keywords]
-        function.__signature__ = signature.replace(parameters=named)
-        return cast(_Train[Keywords], function)
-
-    return decorate
+def _as_train(model: Callable[Keywords, object]) -> Callable[[Any], _Train[Keywords]]:
+    """Gives type checkers and `help()` the dataclass's fields as the keywords."""
+    return lambda function: cast(_Train[Keywords], show_keywords(function, model))
 
 
-@_keywords_of(TrainOptions)
-def train(data: str | Path, name: str, **options: Any) -> TrainResult:
+@_as_train(TrainOptions)
+def train(data: str | Path, name: str, **keywords: Any) -> TrainResult:
     """Train, export, check and register a new version of `name`. Call it again to resume.
 
     `data` is a folder of class folders, one with train/, val/ and test/ of those, or a CSV.
@@ -100,7 +85,7 @@ def train(data: str | Path, name: str, **options: Any) -> TrainResult:
     """
     from polyvote.app.cli.output import refuse_guessing
 
-    result = run_training(Path(data), name, _checked(options))
+    result = run_training(Path(data), name, read_keywords(train, TrainOptions, keywords))
     refuse_guessing(result.manifest)
     return result
 
@@ -135,32 +120,3 @@ def run_training(data: Path, name: str, options: TrainOptions) -> TrainResult:
 def require_training() -> None:
     if not all(map(importlib.util.find_spec, ("torch", "timm", "sklearn"))):
         raise TrainingError("training needs PyTorch; install Polyvote with the `train` extra")
-
-
-def _checked(keywords: dict[str, Any]) -> TrainOptions:
-    """Do for keywords what the command line does for flags."""
-    from pydantic import TypeAdapter
-
-    from polyvote.common.records import validating
-
-    given = {
-        name: os.fspath(value) if isinstance(value, os.PathLike) else value
-        for name, value in keywords.items()
-        if value is not None
-    }
-    variables = {
-        each.name: os.environ.get(f"POLYVOTE_{each.name.upper()}") for each in fields(Home)
-    }
-    values = {name: value for name, value in variables.items() if value} | given
-    flags = {each.name: each.metadata for each in fields(TrainOptions)}
-    if unknown := keywords.keys() - flags.keys():
-        raise TypeError(f"train() got an unexpected keyword argument {min(unknown)!r}")
-    for name, value in given.items():
-        if "parser" in flags[name] and isinstance(value, str | int):  # as in activations="all"
-            values[name] = flags[name]["parser"](str(value))
-    with validating("cannot train with these options"):
-        options = TypeAdapter(TrainOptions).validate_python(values)
-    for name in given:
-        if "min" in flags[name] and not getattr(options, name) >= flags[name]["min"]:
-            raise InvalidInputError(f"{name} must be at least {flags[name]['min']}")
-    return options
