@@ -53,7 +53,7 @@ def _serve_on_ray(
             "replicas on other machines need a shared registry: set POLYVOTE_DATABASE_URL and "
             "POLYVOTE_STORE_URL, or use `--ray local`"
         )
-    # Ray would share a port with another of its proxies, and split the callers between them.
+    # Ray would share a port with another of its proxies, and split the clients between them.
     if address == LOCAL:
         open_port(settings.host, settings.port).close()
     registry = home.registry()

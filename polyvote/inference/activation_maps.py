@@ -16,6 +16,7 @@ from PIL import Image
 from polyvote.common.arrays import Floats, Pixels
 from polyvote.common.errors import DamagedFileError, EngineError
 from polyvote.common.files import hash_bytes
+from polyvote.common.machine import return_freed_memory
 from polyvote.common.options import MOST_EXPLAINED
 from polyvote.engines.onnx_runtime import library
 from polyvote.images.preprocessing import Preprocessing
@@ -25,7 +26,7 @@ from polyvote.models.manifest import Bundle, Member
 
 _MOST_CELLS = 32  # along a side
 # Of a member's weights. An open session keeps the file's bytes beside its own tensors.
-_COPIES_WHILE_OPENING, _COPIES_WHILE_OPEN = 4, 2
+_COPIES_WHILE_OPENING, _COPIES_WHILE_OPEN = 4, 2.5
 _SESSION_BYTES = 2 << 20
 _WORKING_BYTES = 4 << 20
 _RESHAPING = {"Identity", "Flatten", "Reshape", "Squeeze", "Dropout"}
@@ -62,7 +63,7 @@ class Explainer:
         sizes = [path.stat().st_size for path in paths if path.is_file()]
         return MemoryNeeded(
             working_bytes=_COPIES_WHILE_OPENING * max(sizes, default=0) + _WORKING_BYTES,
-            open_bytes=sum(_COPIES_WHILE_OPEN * size + _SESSION_BYTES for size in sizes),
+            open_bytes=sum(int(_COPIES_WHILE_OPEN * size) + _SESSION_BYTES for size in sizes),
         )
 
     def explain(
@@ -99,6 +100,7 @@ class Explainer:
     def close(self) -> None:
         """Free the members that were kept open. The next explanation opens them again."""
         self._sessions.clear()
+        return_freed_memory()
 
     def _session(self, member: Member, keep_open: bool) -> _Session:
         if member.preprocessing.crop_share != self._crop_share:

@@ -97,7 +97,7 @@ class Client:
             if time.monotonic() + int(wait) > deadline:
                 cause = _error_of(response)
                 raise ServerError("unavailable", f"gave up waiting; {cause.code}: {cause}")
-            time.sleep(int(wait) * random.uniform(1, 1.25))  # so that callers do not return at once
+            time.sleep(int(wait) * random.uniform(1, 1.25))  # jitter spreads the retries out
 
     def close(self) -> None:
         self._http.close()

@@ -95,7 +95,7 @@ const FACTS = {
   Labels: ({ labels }) => (labels.length > 12 ? count(labels.length, "label") : labels.join(", ")),
   Fusion: (version) => `${version.fusion.rule}, in ${version.mode} mode`,
   Recipe: ({ training }) => training && `${training.recipe}, ${Math.round(training.seconds)} s`,
-  int8: ({ variants: { int8 } }) => (int8 ? (int8.probes ? "passed its gate" : "failed its gate") : "not built"),
+  int8: ({ variants: { int8 } }) => (int8 ? (int8.probes ? "matches float32" : "failed its check against float32") : "not built"),
 };
 
 async function compare() {
