@@ -3,13 +3,13 @@
 import functools
 
 from polyvote.common.errors import InvalidInputError
+from polyvote.engines.cpu import ModelConfig
 from polyvote.engines.gpu.onnx_runtime import OnnxRuntimeGpu
 from polyvote.engines.gpu.pytorch import CompiledPyTorch
 from polyvote.engines.gpu.tensorrt import TensorRt
 from polyvote.engines.interface import Engine, MemberSpec, Plan, library_key
 from polyvote.engines.onnx_runtime import OnnxRuntimeCpu
 from polyvote.engines.open_vino import OpenVinoCpu
-from polyvote.engines.side_by_side import ModelConfig
 
 __all__ = [
     "ENGINES",

@@ -238,7 +238,7 @@ def _why_selected(
 ) -> str:
     if parity is None:  # the reference
         if not compared:
-            return "it is the only option here"
+            return "it is the only option with these settings"
         return "no other option both agrees with float32 and is clearly faster"
     reason = "it is the fastest option that agrees" if compared else "it agrees"
     reason += f" with float32 ({parity.agreement:.1%} of labels match on {parity.images} images"

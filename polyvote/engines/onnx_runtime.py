@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 
 from polyvote.common.errors import EngineError
+from polyvote.engines.cpu import CpuEngine, ModelConfig, Runner
 from polyvote.engines.interface import Plan
-from polyvote.engines.side_by_side import CpuEngine, ModelConfig, Runner
 
 
 class OnnxRuntimeCpu(CpuEngine):

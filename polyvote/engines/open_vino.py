@@ -13,17 +13,22 @@ import numpy as np
 from polyvote.common.arrays import Floats
 from polyvote.common.errors import EngineError
 from polyvote.common.files import atomic_write, hash_bytes, hash_file
-from polyvote.engines.interface import Plan, machine_key
-from polyvote.engines.side_by_side import CpuEngine, ModelConfig, Runner
+from polyvote.engines.cpu import CpuEngine, ModelConfig, Runner
+from polyvote.engines.interface import Plan, library_key
 
 _BROADCASTING = {"Add", "Subtract", "Multiply", "Divide", "Maximum", "Minimum", "PRelu"}
 
 
 class OpenVinoCpu(CpuEngine):
     name = "openvino"
+    packages = ("openvino",)
 
     def __init__(self) -> None:
         self._first_use, self._used = threading.Lock(), False
+
+    @functools.cached_property
+    def _library_key(self) -> str:
+        return library_key([self])
 
     def precisions(self) -> tuple[str, ...]:
         native = _core().get_property("CPU", "OPTIMIZATION_CAPABILITIES")
@@ -32,7 +37,7 @@ class OpenVinoCpu(CpuEngine):
     def load(self, config: ModelConfig, plan: Plan) -> Runner:
         # bf16 is also the precision of the layers that an int8 model leaves in floating point.
         half = plan.precision != "fp32" and "bf16" in self.precisions()
-        stages: list[tuple[Path | bytes, str]] = [(config.path, "f32")]
+        submodels: list[tuple[Path | bytes, str]] = [(config.path, "f32")]
         if half:
             from polyvote.models.graph import load_graph
 
@@ -40,24 +45,22 @@ class OpenVinoCpu(CpuEngine):
             *stem, rest = (
                 part.SerializeToString() for part in load_graph(config.path).split_at_stem()
             )
-            stages = [*((each, "f32") for each in stem), (rest, "bf16")]
+            submodels = [*((each, "f32") for each in stem), (rest, "bf16")]
         # A static shape compiles to faster code, and serves wherever a call holds one image.
-        shape, compiled = (
-            str([1 if config.max_images == 1 else -1, 3, config.height, config.width]),
-            [],
-        )
-        for number, (model, precision) in enumerate(stages):
+        shape = str([1 if config.max_images == 1 else -1, 3, config.height, config.width])
+        compiled = []
+        for number, (model, precision) in enumerate(submodels):
             settings = {
                 "INFERENCE_PRECISION_HINT": precision,
                 "INFERENCE_NUM_THREADS": plan.threads * config.streams,
                 "NUM_STREAMS": config.streams,
                 "ENABLE_CPU_PINNING": False,  # every member would be pinned to the same cores
             }
-            part = f"{number + 1} of {len(stages)}"
+            part = f"{number + 1} of {len(submodels)}"
             compiled.append(self.compile(model, shape, settings, config.cache, part))
             shape = str(compiled[-1].output(0).partial_shape)
         run = _runner(compiled, config.streams)
-        # OpenVINO 2026.5 deadlocks if two threads make a process's first inference together: one
+        # OpenVINO 2026.5 deadlocks if two threads make a process's first inference at once: one
         # waits for the GIL inside a C++ static's guard, and the other for that guard with the GIL.
         with self._first_use:
             if not self._used:
@@ -67,19 +70,19 @@ class OpenVinoCpu(CpuEngine):
 
     def compile(
         self,
-        source: Path | bytes,
+        onnx_model: Path | bytes,
         shape: str,
         settings: dict[str, Any],
         cache: Path | None,
         part: str,
     ) -> Any:
-        """`cache` is holds the compiled copies of the member that `source` is a `part` of."""
-        key = f"{machine_key()}-{hash_bytes(repr((part, shape, settings)).encode())[:16]}"
+        """`cache` holds the compiled copies of the member that `onnx_model` is a `part` of."""
+        key = f"{self._library_key}-{hash_bytes(repr((part, shape, settings)).encode())[:16]}"
         # A copy is named by its own hash: OpenVINO would run a damaged one without a word.
         for path in cache.glob(f"{key}-*") if cache else ():
             if path.name == f"{key}-{hash_file(path)}":
                 return _core().import_model(io.BytesIO(path.read_bytes()), "CPU", settings)
-        model = _core().read_model(source)
+        model = _core().read_model(onnx_model)
         model.reshape(shape)
         _give_constants_four_axes(model)
         compiled = _core().compile_model(model, "CPU", settings)
@@ -93,7 +96,7 @@ class OpenVinoCpu(CpuEngine):
                 file.write(content)
                 # Those of other releases would pile up.
                 for path in cache.glob("*-*-*"):
-                    if not path.name.startswith(machine_key()):
+                    if not path.name.startswith(self._library_key):
                         path.unlink()
         return compiled
 
@@ -106,16 +109,16 @@ def _give_constants_four_axes(model: Any) -> None:
     for node in model.get_ordered_ops():
         if node.get_type_name() in _BROADCASTING and node.output(0).partial_shape.rank == 4:
             for port in node.inputs():
-                source = port.get_source_output().get_node()
-                if source.get_type_name() == "Constant" and len(port.get_shape()) == 3:
-                    port.replace_source_output(opset13.constant(source.data[None]).output(0))
+                onnx_model = port.get_source_output().get_node()
+                if onnx_model.get_type_name() == "Constant" and len(port.get_shape()) == 3:
+                    port.replace_source_output(opset13.constant(onnx_model.data[None]).output(0))
 
 
-def _runner(stages: list[Any], streams: int) -> Runner:
+def _runner(submodels: list[Any], streams: int) -> Runner:
     # The request that was used last comes first, so the others' memory stays untouched.
     idle: queue.LifoQueue[Any] = queue.LifoQueue()
     for _ in range(streams):
-        idle.put([stage.create_infer_request() for stage in stages])
+        idle.put([submodel.create_infer_request() for submodel in submodels])
 
     def run(batch: Floats) -> Floats:
         requests = idle.get()

@@ -22,9 +22,9 @@ from polyvote.common.errors import EngineError, InvalidInputError
 from polyvote.common.options import EngineOptions
 from polyvote.engines import ENGINES, ModelConfig, Plan
 from polyvote.engines.choice import benchmark_engines, choose_plan
+from polyvote.engines.cpu import CpuEngine
 from polyvote.engines.gpu.devices import gpu_names
 from polyvote.engines.pool import MemberPool
-from polyvote.engines.side_by_side import CpuEngine
 from polyvote.exchange.exports import write_export
 from tests.support.models import (
     RED,
@@ -70,7 +70,7 @@ def test_the_fastest_engine_serves_only_if_it_matches_float32(tmp_path, monkeypa
 NEW_ENGINE = """
 from onnx.reference import ReferenceEvaluator
 
-from polyvote.engines.side_by_side import CpuEngine
+from polyvote.engines.cpu import CpuEngine
 
 
 class Evaluator(CpuEngine):

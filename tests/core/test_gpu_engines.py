@@ -372,7 +372,8 @@ def test_warm_up_starts_with_both_ends_of_tensorrts_range(spec):
     device, session = Mock(), _PaddedSession([spec], BATCH_SIZES)
     session.load(Mock(return_value=device), [0], shards=1)
     session.close()
-    assert [call.args[1] for call in device.warm_up.call_args_list] == [64, 1, 8, 32]
+    largest, smallest, *others = (call.args[1] for call in device.warm_up.call_args_list)
+    assert [smallest, *sorted(others), largest] == sorted(BATCH_SIZES)
 
 
 def test_tensorrt_keeps_an_engine_for_all_that_it_depends_on(cuda, spec):

@@ -72,6 +72,14 @@ def test_a_gpu_is_found_and_keyed_on_windows(write, monkeypatch, tmp_path):
     assert len({*keys, gpu_key()}) == 3
 
 
+@pytest.mark.parametrize("package", ["onnxruntime", "onnxruntime_gpu", "openvino", "torch"])
+def test_the_machine_key_follows_each_engines_release(write, monkeypatch, tmp_path, package):
+    before = machine_key.__wrapped__()
+    write(f"{package}-99.dist-info/METADATA", f"Name: {package}\nVersion: 99")
+    monkeypatch.syspath_prepend(tmp_path)
+    assert machine_key.__wrapped__() != before
+
+
 def test_the_machine_key_follows_tensorrts_library(write, monkeypatch, tmp_path):
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setenv(tensorrt._SEARCH_PATH, str(tmp_path))

@@ -18,11 +18,11 @@ class RoundingOpenVino(OpenVinoCpu):
     def precisions(self):
         return "fp32", "bf16"
 
-    def compile(self, source, shape, settings, cache, part):
+    def compile(self, onnx_model, shape, settings, cache, part):
         if settings["INFERENCE_PRECISION_HINT"] == "bf16" or self._everywhere:
-            source = rounded(onnx.load_model_from_string(source)).SerializeToString()
+            onnx_model = rounded(onnx.load_model_from_string(onnx_model)).SerializeToString()
         settings = settings | {"INFERENCE_PRECISION_HINT": "f32"}
-        return super().compile(source, shape, settings, None, part)
+        return super().compile(onnx_model, shape, settings, None, part)
 
 
 def rounded(model):
