@@ -14,6 +14,12 @@ from tests.support.services import kill_family
 from tests.training.conftest import TINY, write_tinted
 
 
+@pytest.fixture(autouse=True)
+def one_thread(monkeypatch):
+    """As each node has. Threads that wait for each other slow tiny networks down."""
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+
+
 @pytest.fixture
 def data(tmp_path):
     return write_tinted(tmp_path / "data")

@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+import torch
 from PIL import Image
 
 # A small real network from timm, from scratch, so that nothing is downloaded.
@@ -15,6 +16,16 @@ def write_tinted(folder, per_class=20, seed=0):
             pixels = (tint + random.integers(-60, 60, (40, 48, 3))).astype(np.uint8)
             Image.fromarray(pixels).save(folder / label / f"{seed}-{number}.png")
     return folder
+
+
+@pytest.fixture(autouse=True)
+def one_thread(monkeypatch):
+    """Beside other tests, threads that wait for each other make tiny networks ten times as slow."""
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(before)
 
 
 @pytest.fixture

@@ -20,6 +20,9 @@ from polyvote.training.activations import (
     parameter_multipliers,
     replace_activations,
 )
+from polyvote.training.hardware import Hardware
+from polyvote.training.loop import TrainStep
+from polyvote.training.recipes import Settings
 
 CHANNELS = 4
 FLOAT32 = {"INFERENCE_PRECISION_HINT": "f32"}
@@ -318,9 +321,21 @@ def test_what_cannot_be_replaced_is_refused(layers, settings, message):
         ("learnable_swish", [(0.1, 1)]),
     ],
 )
-def test_factors_cover_the_activations_parameters_only(name, expected):
+def test_multipliers_cover_the_activations_parameters_only(name, expected):
     network = small_network()
     replace_activations(network, 8, pool=[name], seed=0)
     multipliers = parameter_multipliers(network)
     assert set(multipliers) == {*network[2].parameters(), *network[5].parameters()}
     assert list(multipliers.values()) == [Multipliers(*each) for each in expected] * 2
+
+
+def test_a_step_of_sgd_applies_the_multipliers():
+    network, images, targets = small_network(), torch.randn(4, 3, 8, 8), torch.arange(4) % 2
+    replace_activations(network, 8, pool=["symmetric_melu"], seed=0, max_input=4)
+    network.get_classifier = lambda: network[-1]
+    slope = network[2].r  # it starts at 1
+    [gradient] = torch.autograd.grad(nn.functional.cross_entropy(network(images), targets), slope)
+    settings = Settings(learning_rate=0.5, weight_decay=0.1, momentum=0.5)
+    TrainStep(network, settings, Hardware("cpu", "fp32"))(images, targets, 0)
+    # A quarter of the gradient's step, but the whole of the decay's.
+    torch.testing.assert_close(slope.detach(), 1 - 0.5 * (gradient / 4 + 0.1))

@@ -129,6 +129,16 @@ def test_a_limit_is_used_although_the_machine_seemed_too_slow(cli, data, flags, 
 
 
 @pytest.mark.usefixtures("clock")
+def test_networks_that_find_no_time_are_given_up_and_not_recorded(cli, data):
+    flags = "--members", 3, "--perturbation", "pepa", "--copies", 2, "--time-limit", 36
+    printed = cli("train", data, "--name", "t", *TINY, *flags, "--json")
+    names = [member["name"] for member in printed.json()["members"]]
+    assert names == ["m1", "m1-pepa1", "m1-pepa2"][: len(names)]
+    assert f"Time is up, with {9 - len(names)} networks not trained" in printed.err
+    assert printed.json()["training"]["settings"]["members"] == 1
+
+
+@pytest.mark.usefixtures("clock")
 def test_the_printed_flags_repeat_a_plan_that_the_clock_made(cli, data):
     def plan(manifest):
         return [

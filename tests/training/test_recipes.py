@@ -155,6 +155,9 @@ def test_only_the_published_recipes_keep_one_order_and_drop_images(tmp_path):
     first, second = (np.concatenate(next(epochs)).tolist() for _ in range(2))
     assert first != second
     assert sorted(first) == sorted(second) == list(range(21))
+    epochs = sample_batches(21, find_recipe("re", batch_size=8), seed=0)
+    first, second = ([batch.tolist() for batch in next(epochs)] for _ in range(2))
+    assert (first, [len(batch) for batch in first]) == (second, [8, 8])
 
 
 def test_steps_and_epochs_replace_each_other(tmp_path):

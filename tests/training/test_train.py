@@ -31,9 +31,9 @@ def test_a_folder_of_images_becomes_a_served_ensemble(train, cli, data, home, tm
     assert manifest["metrics"]["check"]["accuracy"] == 1
     assert len(set(hashes(manifest))) == 2
 
-    unseen = write_tinted(tmp_path / "unseen", per_class=4, seed=1)
-    assert cli("evaluate", "tints", unseen, "--json").json()["accuracy"] == 1
-    files = sorted(unseen.glob("*/*"))
+    new = write_tinted(tmp_path / "new", per_class=4, seed=1)
+    assert cli("evaluate", "tints", new, "--json").json()["accuracy"] == 1
+    files = sorted(new.glob("*/*"))
     with serving(home) as server:
         answers = server.predict(*(file.read_bytes() for file in files)).json()["predictions"]
     assert [answer["label"] for answer in answers] == [file.parent.name for file in files]
@@ -133,7 +133,7 @@ def test_an_export_that_disagrees_with_pytorch_is_not_registered(cli, data, regi
 
 def test_local_weights_are_the_starting_point(cli, data, registry, tmp_path):
     start = timm.create_model("test_resnet").state_dict()
-    start["conv1.0.weight"].zero_()  # a blind network, which so small a rate leaves blind
+    start["conv1.0.weight"].zero_()  # a blind network, which so low a learning rate leaves so
     save_file(start, tmp_path / "start.safetensors")
     flags = "--weights", tmp_path / "start.safetensors", "--learning-rate", 1e-30
     command = "train", data, "--name", "tints", *TINY, "--members", 1, "--epochs", 1, "--json"
