@@ -1,4 +1,4 @@
-# Serves the ensemble `leaves` from a shared registry. See scaling.md.
+# Serves the ensemble `leaves` from a shared registry. See guides/cluster.md.
 apiVersion: ray.io/v1
 kind: RayJob
 metadata:
