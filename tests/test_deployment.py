@@ -93,9 +93,9 @@ def test_the_wheel_works_beside_a_users_own_app(unpacked_wheel, tmp_path):
     assert json.loads(run("-m", "polyvote", "ensembles", "list", "--json")) == {"ensembles": []}
 
 
-def test_a_checkouts_install_has_one_name_too(tmp_path):
+def test_a_checkouts_install_has_one_name_too():
     script = f"import importlib.util as u; print([n for n in {FOLDERS} if u.find_spec(n)])"
-    assert subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path).strip() == b"[]"
+    assert subprocess.check_output([sys.executable, "-I", "-c", script]).strip() == b"[]"
 
 
 def test_the_version_is_the_newest_in_the_changelog(cli):

@@ -1,12 +1,14 @@
 """Writes a trained network as ONNX, and checks that the serving path gives the same answers."""
 
-import io
+import logging
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx
+import onnxscript.optimizer
 import torch
 
 from polyvote.common.arrays import Probabilities
@@ -17,28 +19,58 @@ from polyvote.exchange.onnx_check import METADATA_KEY, Embedded
 from polyvote.inference.ensemble import Ensemble
 from polyvote.inference.replies import Failure
 from polyvote.models.manifest import Bundle, Manifest, Member
+from polyvote.training.activations import for_inference
+
+_MOST_CONVERSIONS = 4  # each holds a network's weights
+_conversions: dict[str, torch.onnx.ONNXProgram] = {}
+
+# It warns of each optional library that is not installed.
+logging.getLogger("torch.onnx").setLevel(logging.ERROR)
 
 
 def export_onnx(network: torch.nn.Module, description: Embedded, path: Path) -> None:
     """Write a model from normalised float32 NCHW, with a free batch axis, to logits."""
     example = torch.zeros(2, 3, description.preprocessing.height, description.preprocessing.width)
-    traced = io.BytesIO()
-    with warnings.catch_warnings(action="ignore"):
-        # The tracing exporter is deprecated, but six times as fast as its successor on ResNet50.
-        torch.onnx.export(
-            network,
-            (example,),
-            traced,  # type: ignore[arg-type]
-            dynamo=False,
-            opset_version=17,
-            input_names=["image"],
-            output_names=["logits"],
-            dynamic_axes={"image": {0: "batch"}, "logits": {0: "batch"}},
-        )
-    model = onnx.load_model_from_string(traced.getvalue())
+    model = to_onnx(network, example)
     model.metadata_props.add(key=METADATA_KEY, value=description.model_dump_json())
     with atomic_write(path) as file:
         file.write(model.SerializeToString())
+
+
+def to_onnx(network: torch.nn.Module, example: torch.Tensor) -> onnx.ModelProto:
+    with warnings.catch_warnings(action="ignore"):
+        free_batch = ({0: torch.export.Dim.DYNAMIC},)
+        program = torch.export.export(for_inference(network), (example,), dynamic_shapes=free_batch)
+        model: onnx.ModelProto = onnxscript.optimizer.optimize(_convert(program).model_proto)
+    # The exporter's notes hold stack traces, which would give away this machine's folders.
+    graph = model.graph
+    for part in (graph, *graph.node, *graph.input, *graph.output, *graph.initializer):
+        part.ClearField("metadata_props")
+    graph.ClearField("value_info")
+    for value in (graph.input[0], graph.output[0]):
+        value.type.tensor_type.shape.dim[0].dim_param = "batch"
+    return model
+
+
+def _convert(program: torch.export.ExportedProgram) -> torch.onnx.ONNXProgram:
+    """Converting takes several seconds, so members that differ only in their weights share it."""
+    weights: dict[str, Any] = {**program.state_dict, **program.constants}
+    shapes = [str(getattr(node.meta.get("val"), "shape", "")) for node in program.graph.nodes]
+    key = repr((program.graph_module.code, shapes, list(weights)))
+    converted = _conversions.pop(key, None) or torch.onnx.export(
+        program,
+        input_names=["image"],
+        output_names=["logits"],
+        opset_version=18,
+        optimize=False,  # that folds the weights together
+        verbose=False,
+    )
+    assert converted is not None
+    converted.apply_weights(weights)
+    _conversions[key] = converted
+    if len(_conversions) > _MOST_CONVERSIONS:
+        del _conversions[next(iter(_conversions))]
+    return converted
 
 
 def check_export(

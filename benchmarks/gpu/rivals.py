@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-from unittest import mock
 
 import numpy as np
 import torch
@@ -12,16 +11,16 @@ from polyvote.common.errors import EngineError
 from polyvote.engines import ENGINES
 from polyvote.engines.onnx_runtime import library
 from polyvote.engines.pool import MemberPool
-from polyvote.training.activations.layers import Learnable
+from polyvote.training.activations.layers import Learnable, for_inference
 
 
 @torch.no_grad()
 def lowered(network):
     """Activations in their exported form, so that the baseline pays for none of training's work."""
-    with mock.patch("polyvote.training.activations.layers._exporting", return_value=True):
-        for layer in (each for each in network.modules() if isinstance(each, Learnable)):
-            formula, terms = layer.lower(None, [p[..., None, None] for p in layer.parameters()])
-            layer.forward = lambda x, formula=formula, terms=terms: formula(x, *terms)
+    network = for_inference(network)
+    for layer in (each for each in network.modules() if isinstance(each, Learnable)):
+        terms = [parameter[..., None, None] for parameter in layer.parameters()]
+        layer.forward = lambda x, formula=layer.formula, terms=terms: formula(x, *terms)
     return network
 
 

@@ -12,10 +12,18 @@ from polyvote.common.arrays import Pixels, Probabilities
 from polyvote.common.errors import DamagedFileError, EngineError, LoadError
 from polyvote.engines import ENGINES, Plan, machine_key
 from polyvote.engines.pool import MemberPool
-from polyvote.models.gate import COPIES, Parity, augmented, synthetic_probes
+from polyvote.models.gate import (
+    COPIES,
+    MAX_MEMBER_CHANGE,
+    Parity,
+    augmented,
+    changes,
+    synthetic_probes,
+)
 from polyvote.models.manifest import Bundle, Manifest
 from polyvote.models.variants import Variant, load_check
 
+_SPOT_CHECK_IMAGES = 8
 _FLOAT32_PROBES = 16  # another engine in float32 is either right or plainly broken
 
 
@@ -41,13 +49,20 @@ class ParityGate:
 
     def _check_variant(self, plan: Plan, variant: Variant) -> Parity:
         """Integer kernels differ between processors, so each kind must pass the gate itself."""
-        if variant.passed_on(machine_key()):
+        passed = variant.passed_on(machine_key())
+        if passed and not self._bundle.has_all_probes:
             return variant.parity
         try:
             self._bundle.verify_variant(plan.precision)
         except DamagedFileError as error:
             raise LoadError(str(error)) from error
         images, expected = load_check(self._bundle.files[str(variant.probes)])
+        if passed:
+            # It passed with the builder's threads. A few images show a fault that others bring out.
+            found = answers(self._bundle, plan, images[-_SPOT_CHECK_IMAGES:], self._cache)
+            before = expected[:, : len(images)][:, -_SPOT_CHECK_IMAGES:]
+            if changes(before, found).mean(axis=1).max() <= MAX_MEMBER_CHANGE:
+                return variant.parity
         return self._compare(plan, list(images), expected)
 
     def _compare(self, plan: Plan, probes: Sequence[Pixels], expected: Probabilities) -> Parity:

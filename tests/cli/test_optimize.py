@@ -68,6 +68,22 @@ def test_int8_is_gated_served_exported_on_request_and_deleted(cli, register, dat
     assert again["runtime"]["precision"] == "int8"
 
 
+def test_a_variant_that_passed_is_not_served_if_it_goes_wrong_with_other_threads(
+    cli, register, registry, data, tmp_path
+):
+    register(3)
+    cli("optimize", "c", "--data", data)
+    bundle = registry.resolve(Reference("c")).bundle
+    variant, wrong = bundle.variants["int8"], colour_model(tmp_path / "w.onnx", 3, (1, 2, 0))
+    faulty = variant.model_copy(update={"files": dict.fromkeys(variant.files, hash_file(wrong))})
+    files = {**bundle.files, hash_file(wrong): wrong}
+    with pytest.raises(EngineError, match="rejected: on 240 images"):
+        Ensemble(
+            dataclasses.replace(bundle, files=files, variants={"int8": faulty}),
+            EngineOptions(precision="int8"),
+        )
+
+
 def test_another_processor_repeats_the_check(cli, register, registry, data, tmp_path):
     register(3, 4)
     cli("optimize", "c", "--data", data)

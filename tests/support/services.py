@@ -42,12 +42,11 @@ def kill_family(process):
 
 @contextlib.contextmanager
 def _running(command, **how):
-    process = psutil.Popen(list(map(str, command)), **_QUIET | how)
-    try:
-        yield process
-    finally:
-        kill_family(process)
-        process.wait()
+    with psutil.Popen(list(map(str, command)), **_QUIET | how) as process:
+        try:
+            yield process
+        finally:
+            kill_family(process)
 
 
 def _works(process, attempt, *errors):

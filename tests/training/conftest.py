@@ -8,6 +8,13 @@ TINY = "--architecture", "test_resnet", "--weights", "none", "--size", 32, "--ba
 TINTS = {"10": (170, 60, 60), "2": (60, 170, 60), "é": (60, 60, 170)}
 
 
+class Branches(torch.nn.ModuleList):
+    """Joins networks' outputs along the channels, so that one export serves for them all."""
+
+    def forward(self, x):
+        return torch.cat([branch(x) for branch in self], dim=1)
+
+
 def write_tinted(folder, per_class=20, seed=0):
     random = np.random.default_rng(seed)
     for label, tint in TINTS.items():

@@ -1,9 +1,7 @@
 import copy
-import io
-import warnings
+import functools
 
 import numpy as np
-import onnx
 import onnxruntime
 import openvino
 import pytest
@@ -20,9 +18,11 @@ from polyvote.training.activations import (
     parameter_multipliers,
     replace_activations,
 )
+from polyvote.training.export import to_onnx
 from polyvote.training.hardware import Hardware
 from polyvote.training.loop import TrainStep
 from polyvote.training.recipes import Settings
+from tests.training.conftest import Branches
 
 CHANNELS = 4
 FLOAT32 = {"INFERENCE_PRECISION_HINT": "f32"}
@@ -132,12 +132,27 @@ def gradients(layer, x):
     return y, *torch.autograd.grad(y, [x, *layer.parameters()], x.detach().cos())
 
 
-def export(network, example):
-    file = io.BytesIO()
-    with warnings.catch_warnings(action="ignore"):
-        settings = {"input_names": ["x"], "dynamic_axes": {"x": {0: "batch"}}}
-        torch.onnx.export(network, (example,), file, dynamo=False, opset_version=17, **settings)
-    return file.getvalue()
+@functools.cache
+def exported_answers(shape, between_convolutions):
+    """By activation: PyTorch's answer, and those of the engines."""
+    torch.manual_seed(0)
+    networks = Branches(map(trained, ACTIVATIONS))
+    for index in range(len(networks)) if between_convolutions else ():
+        ends = nn.Conv2d(3, CHANNELS, 1), nn.Conv2d(CHANNELS, 2, 1)
+        networks[index] = nn.Sequential(ends[0], networks[index], ends[1])
+    model = to_onnx(networks, torch.zeros(2, *shape[1:])).SerializeToString()
+    x, core = uniform(-10, 10, *shape).float(), openvino.Core()
+    compiled = core.compile_model(core.read_model(model), "CPU", FLOAT32)
+    answers = [
+        networks.eval()(x).detach().numpy(),
+        onnxruntime.InferenceSession(model).run(None, {"image": x.numpy()})[0],
+        compiled(x.numpy())[0],
+    ]
+    if between_convolutions:
+        engine = ENGINES["openvino", "cpu"]
+        plan = engine.plans("fp32", cores=1, members=1)[0]
+        answers.append(engine.load(ModelConfig(model, *shape[2:], 1, 1), plan)(x.numpy()))
+    return dict(zip(ACTIVATIONS, np.split(np.array(answers), len(networks), axis=2), strict=True))
 
 
 def small_network():
@@ -235,35 +250,23 @@ def test_the_others_start_as_published(name, start):
 
 @each_activation
 def test_both_engines_agree_with_pytorch_beyond_the_traced_batch(name):
-    for shape in [(CHANNELS,), (CHANNELS, 6, 5)]:
-        layer, x = trained(name).eval(), uniform(-10, 10, 9, *shape).float()
-        model = export(layer, torch.zeros(2, *shape))
-        core = openvino.Core()
-        answers = (
-            onnxruntime.InferenceSession(model).run(None, {"x": x.numpy()})[0],
-            core.compile_model(core.read_model(model), "CPU", FLOAT32)(x.numpy())[0],
-        )
+    for shape in [(9, CHANNELS), (9, CHANNELS, 6, 5)]:
+        expected, *answers = exported_answers(shape, between_convolutions=False)[name]
         for answer in answers:
-            np.testing.assert_allclose(answer, layer(x).detach(), rtol=1e-4, atol=1e-4)
+            np.testing.assert_allclose(answer, expected, rtol=1e-4, atol=1e-4)
 
 
 @each_activation
-def test_openvino_has_registers_enough_to_fuse_it_between_convolutions(name, tmp_path):
-    torch.manual_seed(0)
-    layers = nn.Conv2d(3, CHANNELS, 1), trained(name), nn.Conv2d(CHANNELS, 2, 1)
-    network, x = nn.Sequential(*layers), uniform(-9, 9, 1, 3, 9, 9).float()
-    (path := tmp_path / "network.onnx").write_bytes(export(network, x))
-    engine = ENGINES["openvino", "cpu"]
+def test_openvino_has_registers_enough_to_fuse_it_between_convolutions(name):
     # It fuses most when a call holds one image.
-    run = engine.load(ModelConfig(path, 9, 9, 1, 1), engine.plans("fp32", cores=1, members=1)[0])
-    answer = run(x.numpy())
-    np.testing.assert_allclose(answer, network(x).detach(), rtol=1e-4, atol=1e-4)
+    expected, *_, answer = exported_answers((1, 3, 9, 9), between_convolutions=True)[name]
+    np.testing.assert_allclose(answer, expected, rtol=1e-4, atol=1e-4)
 
 
-@pytest.mark.parametrize("name", ["melu8", "symmetric_galu", "melu_galu", "melu2d", "splash"])
-def test_shapes_without_weight_are_not_exported(name):
-    graph = onnx.load_from_string(export(fresh(name), torch.zeros(2, CHANNELS, 3, 3))).graph
-    assert [node.op_type for node in graph.node if node.op_type != "Constant"] == ["PRelu"]
+def test_shapes_without_weight_are_not_exported():
+    names = "melu8", "symmetric_galu", "melu_galu", "melu2d", "splash"
+    graph = to_onnx(nn.Sequential(*map(fresh, names)), torch.zeros(2, CHANNELS, 3, 3)).graph
+    assert [node.op_type for node in graph.node] == ["PRelu"] * len(names)
 
 
 def test_every_relu_of_a_resnet50_gets_its_own_draw():

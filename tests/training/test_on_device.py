@@ -21,6 +21,7 @@ from polyvote.training.loop import Duration, TrainStep, fit
 from polyvote.training.networks import Backbone
 from polyvote.training.recipes import Settings
 from tests.support.models import LABELS, bundle_of, colour_model
+from tests.training.conftest import Branches
 
 DEVICES = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 WAY = Preprocessing(height=32, width=32)
@@ -41,15 +42,18 @@ def exported(network, path):
     return path
 
 
-@pytest.mark.parametrize("name", ACTIVATIONS)
-def test_every_activation_is_translated(tmp_path, name):
+def test_every_activation_is_translated(tmp_path):
     torch.manual_seed(0)
-    network = nn.Sequential(nn.Conv2d(3, 6, 3), nn.ReLU(), nn.Conv2d(6, 2, 1), nn.Flatten())
-    replace_activations(network, 32, pool=[name], seed=0, max_input=1)
+    network = Branches()
+    for name in ACTIVATIONS:
+        network.append(nn.Sequential(nn.Conv2d(3, 6, 3), nn.ReLU(), nn.Conv2d(6, 2, 1)))
+        replace_activations(network[-1], 32, pool=[name], seed=0, max_input=1)
     translated = translate(exported(network, tmp_path / "m.onnx"), torch.device("cpu"), torch.float)
     images = 3 * torch.randn(2, 3, 32, 32)
     with torch.no_grad(), torch.compiler.set_stance("force_eager"):
-        assert translated(images).numpy() == pytest.approx(network(images).numpy(), abs=1e-4)
+        pairs = zip(translated(images).split(2, 1), network(images).split(2, 1), strict=True)
+    for name, (found, expected) in zip(ACTIVATIONS, pairs, strict=True):
+        np.testing.assert_allclose(found, expected, atol=1e-4, rtol=0, err_msg=name)
 
 
 @DEVICES

@@ -6,18 +6,16 @@ import torch
 from torch import nn
 
 from polyvote.evaluation.pruning import members_to_keep, rank_sizes
-from polyvote.exchange.onnx_check import Embedded
-from polyvote.images.preprocessing import Preprocessing
 from polyvote.models.fitting import LabelledOutputs
 from polyvote.models.graph import Graph
 from polyvote.training.activations import ACTIVATIONS, replace_activations
-from polyvote.training.export import export_onnx
+from polyvote.training.export import to_onnx
 from polyvote.training.quantising.activations import find_activations, simplify_activation
 from polyvote.training.quantising.equalisation import equalise
 from polyvote.training.quantising.qdq import candidates, observe, quantise
 from polyvote.training.quantising.variant import METHODS
 from tests.support.models import SIDE, residual_model
-from tests.training.conftest import write_tinted
+from tests.training.conftest import Branches, write_tinted
 
 INPUTS = np.random.default_rng(0).normal(size=(16, 3, SIDE, SIDE)).astype(np.float32)
 
@@ -45,24 +43,26 @@ def test_equalising_keeps_the_network_and_evens_out_its_channels(tmp_path, seed)
         assert 0 < abs(run(rounded) - exact).max() < 0.01
 
 
-@pytest.mark.parametrize("name", ACTIVATIONS)
 @pytest.mark.parametrize("max_input", [1, 255])
-def test_an_activation_is_simplified_only_where_nothing_changes(tmp_path, name, max_input):
+def test_an_activation_is_simplified_only_where_nothing_changes(max_input):
     torch.manual_seed(0)
-    network = nn.Sequential(nn.Conv2d(3, 6, 3), nn.ReLU(), nn.Conv2d(6, 2, 1), nn.Flatten()).eval()
-    replace_activations(network, SIDE, pool=[name], seed=0, max_input=max_input)
-    for parameter in network[1].parameters():
-        parameter.data += 0.05 * torch.randn_like(parameter)
-    about = Embedded(labels=("a", "b"), preprocessing=Preprocessing(height=SIDE, width=SIDE))
-    export_onnx(network, about, tmp_path / "m.onnx")
-    graph = Graph(model := onnx.load(tmp_path / "m.onnx"))
+    network = Branches()
+    for name in ACTIVATIONS:
+        network.append(nn.Sequential(nn.Conv2d(3, 6, 3), nn.ReLU(), nn.Conv2d(6, 2, 1)))
+        replace_activations(network[-1], SIDE, pool=[name], seed=0, max_input=max_input)
+        for parameter in network[-1][1].parameters():
+            parameter.data += 0.05 * torch.randn_like(parameter)
+    graph = Graph(model := to_onnx(network, torch.from_numpy(INPUTS)))
     exact, found = run(model), find_activations(graph)
     stats = observe(graph, [activation.source for activation in found], INPUTS)
     for activation in found:
         simplify_activation(graph, activation, stats[activation.source])
-    assert run(narrowed := graph.to_model()) == pytest.approx(exact, abs=0.01)
-    if max_input == 255 and name in ("melu8", "symmetric_galu", "splash"):
-        assert [node.op_type for node in narrowed.graph.node][1:4] == ["PRelu", "Mul", "Add"]
+    np.testing.assert_allclose(run(graph.to_model()), exact, atol=0.01, rtol=0)
+    for name, end in zip(ACTIVATIONS, graph.nodes[-1].input, strict=True):
+        if max_input == 255 and name in ("melu8", "symmetric_galu", "splash"):
+            graph.outputs = [end]
+            steps = [node.op_type for node in graph.needed(graph.nodes)]
+            assert steps == ["Conv", "PRelu", "Mul", "Add", "Conv"]
 
 
 def test_convolutions_that_read_one_tensor_are_quantised_together(tmp_path):

@@ -13,6 +13,7 @@ from safetensors.torch import save_file
 from polyvote import Ensemble, read_image
 from polyvote.common.records import Reference
 from polyvote.training import trainer
+from polyvote.training.export import to_onnx
 from tests.support.models import picture
 from tests.support.server import POLYVOTE, REFERENCE, serving, wait_for
 from tests.training.conftest import TINY, write_tinted
@@ -200,3 +201,15 @@ def test_bad_files_stop_training_unless_skipped(train, cli, data):
 def test_bad_settings_are_explained(cli, data, registry, flags, complaint):
     assert complaint in cli("train", data, "--name", "x", *TINY, *flags, fails=True).err
     assert registry.names() == []
+
+
+def test_members_that_share_a_conversion_keep_their_own_weights_and_name_no_folder():
+    x = torch.randn(3, 3, 32, 32)
+    for seed in range(2):
+        torch.manual_seed(seed)
+        network = timm.create_model("test_resnet", num_classes=3)
+        network(x + seed)  # moves the batch-norm statistics
+        content = to_onnx(network, x).SerializeToString()
+        [found] = onnxruntime.InferenceSession(content).run(None, {"image": x[:1].numpy()})
+        assert found == pytest.approx(network.eval()(x[:1]).detach().numpy(), abs=1e-5)
+        assert b"site-packages" not in content

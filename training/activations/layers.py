@@ -1,5 +1,6 @@
 """The modules that hold an activation's parameters, and run it for training or for export."""
 
+import copy
 import functools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -50,9 +51,8 @@ class Learnable(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         spread = (..., *[None] * (x.dim() - 2))
         formula, coefficients = self.lower(x, [each[spread] for each in self.parameters()])
-        if _exporting():
-            # By way of lists, so that the trace holds constants, and not how they were found.
-            return formula(x, *(torch.tensor(each.tolist()).to(x) for each in coefficients))
+        if torch.compiler.is_exporting():
+            return formula(x, *coefficients)
         return recomputed(formula, x, *coefficients)
 
     def lower(self, x: Tensor, parameters: list[Tensor]) -> tuple[Formula, list[Tensor]]:
@@ -83,18 +83,30 @@ class Piecewise(Learnable):
 
     def lower(self, x: Tensor, parameters: list[Tensor]) -> tuple[Formula, list[Tensor]]:
         terms = list(self.terms(self.max_input, *parameters))
-        base: Formula
-        if _exporting():
-            weights = _merge(terms, -math.inf, math.inf)
-            base, slope = _prelu, weights.pop(NEGATIVE)
-            # Shapes that training never reached still have a weight of exactly zero.
-            weights = {piece: weight for piece, weight in weights.items() if weight.any()}
-        else:
-            weights = _merge(terms, *_known_range(x))
-            # A line and a ReLU, since PReLU's own backward pass is not vectorised.
-            base, slope = torch.mul, weights.pop(NEGATIVE)
-            weights[POSITIVE] = weights[POSITIVE] + 1 - slope
-        return functools.partial(_add_pieces, base, list(weights)), [slope, *weights.values()]
+        weights = _merge(terms, *_known_range(x))
+        # A line and a ReLU, since PReLU's own backward pass is not vectorised.
+        slope = weights.pop(NEGATIVE)
+        weights[POSITIVE] = weights[POSITIVE] + 1 - slope
+        return functools.partial(_add_pieces, torch.mul, list(weights)), [slope, *weights.values()]
+
+    @torch.no_grad()
+    def for_inference(self) -> Elementwise:
+        """The same function, with its coefficients worked out once."""
+        weights = _merge(list(self.terms(self.max_input, *self.parameters())), -math.inf, math.inf)
+        slope = weights.pop(NEGATIVE)
+        # Shapes that training never reached still have a weight of exactly zero.
+        weights = {piece: weight for piece, weight in weights.items() if weight.any()}
+        terms = {
+            f"term{n}": ParameterSpec(each) for n, each in enumerate([slope, *weights.values()])
+        }
+        return Elementwise(functools.partial(_add_pieces, _prelu, list(weights)), **terms)
+
+
+def for_inference(network: nn.Module) -> nn.Module:
+    """A copy whose activations do none of training's work. The other weights are shared."""
+    fixed = {id(m): m.for_inference() for m in network.modules() if isinstance(m, Piecewise)}
+    shared = {id(weight): weight for weight in network.parameters()}
+    return copy.deepcopy(network, {**shared, **fixed}).eval()
 
 
 def parameter_multipliers(network: nn.Module) -> dict[nn.Parameter, Multipliers]:
@@ -136,10 +148,6 @@ def _add_pieces(
 
 def _prelu(x: Tensor, slope: Tensor) -> Tensor:
     return torch.prelu(x, slope.flatten())
-
-
-def _exporting() -> bool:
-    return torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call, no-any-return]
 
 
 def recomputed(formula: Formula, x: Tensor, *coefficients: Tensor) -> Tensor:

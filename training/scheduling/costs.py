@@ -14,7 +14,8 @@ from polyvote.training.scheduling.executor import Executor, Profile
 
 _FORWARD_SHARE = 0.35  # of a training step
 _ENGINE_SHARE = 0.25  # the same, for a pass through an exported network
-_HANDLING_S_PER_BYTE = 4e-8  # building, exporting, checking and storing a network
+_HANDLING_S_PER_BYTE = 6e-8  # building, exporting, checking and storing a network
+_DRAWN_ACTIVATIONS_FACTOR = 4
 _SIGMA_SEARCH_PASSES = 20  # 40 noisy copies, on the half of the held-out images that is for tuning
 _PROFILES, _PROFILES_FILE = TypeAdapter(dict[str, Profile]), "profiles"
 
@@ -69,7 +70,9 @@ class CostModel:
         return _FORWARD_SHARE * scored
 
     def handling_seconds(self, spec: NetworkSpec) -> float:
-        return _HANDLING_S_PER_BYTE * self.profile(spec).file_bytes
+        # Drawn activations make a large graph that no other member shares.
+        factor = _DRAWN_ACTIVATIONS_FACTOR if spec.settings.activations else 1
+        return factor * _HANDLING_S_PER_BYTE * self.profile(spec).file_bytes
 
     def overhead_seconds(self, spec: NetworkSpec) -> float:
         """What a network costs however briefly it trains."""

@@ -19,8 +19,9 @@ def _geometry(
     pads: Ints = (0, 0, 0, 0),
     dilations: Ints = (1, 1),
     group: int = 1,
+    auto_pad: bytes = b"NOTSET",
 ) -> tuple[list[int], list[int], list[int], int]:
-    if list(pads[:2]) != list(pads[2:]):
+    if auto_pad != b"NOTSET" or list(pads[:2]) != list(pads[2:]):
         raise NotImplementedError("it pads the two sides of an image differently")
     return list(strides), list(pads[:2]), list(dilations), group
 
@@ -41,7 +42,9 @@ def _conv_add_relu(x: Tensor, kernel: Tensor, bias: Tensor, other: Tensor, **sha
     return _conv(x, kernel, bias, **shape).add_(other).relu_()
 
 
-def _max_pool(x: Tensor, kernel_shape: Ints, ceil_mode: int = 0, **shape: Any) -> Tensor:
+def _max_pool(
+    x: Tensor, kernel_shape: Ints, ceil_mode: int = 0, storage_order: int = 0, **shape: Any
+) -> Tensor:
     return torch.max_pool2d(x, list(kernel_shape), *_geometry(**shape)[:3], bool(ceil_mode))
 
 
@@ -52,8 +55,9 @@ def _average_pool(
     pads: Ints = (0, 0, 0, 0),
     ceil_mode: int = 0,
     count_include_pad: int = 0,
+    auto_pad: bytes = b"NOTSET",
 ) -> Tensor:
-    steps, padding, *_ = _geometry(strides=strides, pads=pads)
+    steps, padding, *_ = _geometry(strides=strides, pads=pads, auto_pad=auto_pad)
     options = bool(ceil_mode), bool(count_include_pad)
     return functional.avg_pool2d(x, list(kernel_shape), steps, padding, *options)
 
@@ -86,6 +90,8 @@ ELEMENTWISE: dict[str, Callable[..., Tensor]] = {
     "Mul": torch.mul,
     "Div": torch.div,
     "Pow": torch.pow,
+    "Greater": torch.gt,
+    "Where": torch.where,
     "Neg": torch.neg,
     "Exp": torch.exp,
     "Sqrt": torch.sqrt,
@@ -109,7 +115,9 @@ OTHERS: dict[str, Callable[..., Tensor]] = {
     "MaxPool": _max_pool,
     "AveragePool": _average_pool,
     "GlobalAveragePool": lambda x: x.mean((2, 3), keepdim=True),
-    "ReduceMean": lambda x, axes, keepdims=1: x.mean(axes, keepdim=bool(keepdims)),
+    "ReduceMean": lambda x, axes, keepdims=1, noop_with_empty_axes=0: x.mean(
+        axes, keepdim=bool(keepdims)
+    ),
     "BatchNormalization": _batch_norm,
     "Gemm": _gemm,
     "MatMul": torch.matmul,
