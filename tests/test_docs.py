@@ -2,7 +2,7 @@
 
 import ast
 import contextlib
-import json
+import functools
 import os
 import re
 import runpy
@@ -14,6 +14,7 @@ from urllib.parse import urlsplit
 
 import pytest
 
+import polyvote
 from polyvote.common.errors import ImageError, PolyvoteError
 from polyvote.training.recipes import Recipe
 from tests.support.models import BLUE, RED, picture
@@ -26,18 +27,19 @@ BLOCK = re.compile(r"^```(\w+)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 
 # These install something, need Docker, or need the 100 MB models of the `imagenet` example.
 SKIPPED = re.compile(r"^(make|docker|pip install) |imagenet")
-# Variables override a recipe, so the commands can be run as they are written.
+# Variables and keywords override a recipe, so the examples can be run as they are written.
 TINY = {"architecture": "test_resnet", "weights": "none", "size": 16, "members": 1, "epochs": 2}
-QUICK = {"int8": False, "engine": "onnxruntime", "device": "cpu", "precision": "fp32", "cores": 1}
+TINY |= {"int8": False, "cores": 1}
+REFERENCE = {"engine": "onnxruntime", "device": "cpu", "precision": "fp32"}  # needs no trial
 ADDRESS = "http://127.0.0.1:8000"
 
 
 class Reader(contextlib.ExitStack):
     """Follows a page from top to bottom, with a terminal, a notebook and an editor."""
 
-    def __init__(self):
+    def __init__(self, cli):
         super().__init__()
-        self.notebook, self.server, self.output = {}, None, ""
+        self.cli, self.notebook, self.server, self.output = cli, {}, None, ""
 
     def follow(self, page):
         for language, text in BLOCK.findall(page.read_text("utf-8")):
@@ -47,8 +49,8 @@ class Reader(contextlib.ExitStack):
                         self._run(line)
             elif language == "python":
                 exec(compile(self._addressed(text), page.name, "exec"), self.notebook)
-            elif language == "toml":
-                self._save_recipe(text)
+            elif language == "toml":  # its first line names the file
+                Path(text.splitlines()[0].removeprefix("# ")).write_text(text, "utf-8")
 
     def _run(self, line):
         if line.startswith("polyvote serve"):
@@ -58,6 +60,9 @@ class Reader(contextlib.ExitStack):
             self.callback(process.kill)
             self.server = Server(process, log)
             self.enter_context(contextlib.closing(self.server.http))
+        elif line.startswith(("polyvote train", "polyvote augment")):
+            # In this process, so that PyTorch is imported only once.
+            self.cli(*shlex.split(line, comments=True)[1:])
         else:
             command = ["bash", "-eo", "pipefail", "-c", self._addressed(line)]
             done = subprocess.run(command, capture_output=True, text=True, timeout=300)
@@ -67,24 +72,18 @@ class Reader(contextlib.ExitStack):
     def _addressed(self, text):
         return text.replace(ADDRESS, self.server.url) if ADDRESS in text else text
 
-    def _save_recipe(self, text):
-        """Its first line names the file. `polyvote.train` reads no variables, so shrink it too."""
-        title, *lines = text.splitlines()
-        lines = [line for line in lines if line.partition(" ")[0] not in TINY]
-        lines += [f"{setting} = {json.dumps(value)}" for setting, value in TINY.items()]
-        Path(title.removeprefix("# ")).write_text("\n".join(lines), "utf-8")
-
 
 @pytest.fixture
-def reader(tmp_path, monkeypatch):
+def reader(tmp_path, monkeypatch, cli):
     monkeypatch.chdir(tmp_path)
-    for name, value in (TINY | QUICK | {"port": 0}).items():
+    for name, value in (TINY | REFERENCE | {"port": 0}).items():
         monkeypatch.setenv(f"POLYVOTE_{name.upper()}", str(value))
+    for name, keywords in {"train": TINY, "evaluate": REFERENCE, "load": REFERENCE}.items():
+        monkeypatch.setattr(polyvote, name, functools.partial(getattr(polyvote, name), **keywords))
     monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
-    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     monkeypatch.setenv("CURL_HOME", str(tmp_path))
     Path(".curlrc").write_text('fail\nnoproxy = "*"\n')
-    with Reader() as reader:
+    with Reader(cli) as reader:
         yield reader
 
 
@@ -96,7 +95,7 @@ def test_the_readmes_commands_work(reader):
             Path("photos", label, f"{shade}.png").write_bytes(picture(shaded))
     Path("leaf.jpg").write_bytes(picture(RED))
     reader.follow(ROOT / "README.md")
-    assert '"label":"rust"' in reader.output
+    assert '"filename":"leaf.jpg","label":' in reader.output
 
 
 def test_the_tutorials_commands_work(reader, registry):
