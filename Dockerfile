@@ -1,5 +1,5 @@
 # Targets: `cpu` and `gpu` serve, `cpu-train` and `gpu-train` also train, and `cpu-ray` and `gpu-ray`
-# are also nodes of a Ray cluster. See docs/deployment.md.
+# are also nodes of a Ray cluster. See docs/guides/docker.md.
 
 # CUDA and cuDNN come as wheels, pinned with the rest, so the GPU needs no base image of its own.
 FROM python:3.11-slim-trixie AS base

@@ -107,7 +107,7 @@ services:
     healthcheck:
       disable: true
 
-  # The `shared` profile is a registry for several machines: see docs/scaling.md.
+  # The `shared` profile is a registry for several machines: see docs/guides/cluster.md.
   postgres:
     profiles: [shared]
     image: postgres:17

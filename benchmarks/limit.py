@@ -12,9 +12,8 @@ from onnx import helper
 from benchmarks.work import count_operations
 from polyvote.engines import ENGINES, ModelConfig
 from polyvote.models.graph import Graph
-from polyvote.training.quantising.building import METHODS
-from polyvote.training.quantising.observing import observe
-from polyvote.training.quantising.rounding import candidates, round_to_int8
+from polyvote.training.quantising.qdq import candidates, observe, quantise
+from polyvote.training.quantising.variant import METHODS
 from tests.support.models import save_graph
 
 SIDE, WIDTH, LAYERS = 28, 256, 12
@@ -36,7 +35,7 @@ def best_rate(plan):
         if plan.precision == "int8":
             graph = Graph(onnx.load(path))
             seen = observe(graph, [node.input[0] for node in candidates(graph)], image)
-            onnx.save(round_to_int8(graph, seen, METHODS[0]), path)
+            onnx.save(quantise(graph, seen, METHODS[0]), path)
         run = ENGINES[plan.engine, plan.device].load(
             ModelConfig(path, SIDE, SIDE, 1, plan.workers), plan
         )

@@ -12,7 +12,7 @@ from pathlib import Path
 from benchmarks.accuracy import write_csv
 from polyvote.common.options import EngineOptions
 from polyvote.common.records import Reference
-from polyvote.engines.choice import REFERENCE_OPTIONS
+from polyvote.engines.selection import REFERENCE_OPTIONS
 from polyvote.inference.ensemble import Ensemble
 from polyvote.registry import Registry
 from polyvote.training.comparison import make_folds
@@ -50,7 +50,7 @@ def test(name, bundle, samples, home, shortcuts):
                 answers = ensemble.predict(paths, mode=mode)
                 found[f"changed in {mode} mode"] = differences([a.label for a in answers], labels)
                 found[f"votes in {mode} mode"] = sum(len(answer.votes) for answer in answers)
-        print(f"  default settings run {ensemble.choice.plan}")
+        print(f"  default settings run {ensemble.selection.plan}")
     print(f"  {dict(found)}", flush=True)
     return found
 

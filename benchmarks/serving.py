@@ -96,4 +96,4 @@ def engine_rate(bundle, home, photos):
         ensemble.run(prepared[:8])
         started = time.perf_counter()
         ensemble.run(prepared)
-        return len(prepared) / (time.perf_counter() - started), ensemble.choice.plan
+        return len(prepared) / (time.perf_counter() - started), ensemble.selection.plan

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.report import print_table
-from polyvote.app.cli.output import ProgressDisplay
+from polyvote.app.progress import ProgressDisplay
 from polyvote.common.files import find_home
 from polyvote.common.options import EngineOptions, PredictOptions
 from polyvote.common.records import Reference

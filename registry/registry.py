@@ -49,7 +49,7 @@ class Registry:
             backend = Postgres(url) if url else Sqlite(home / "registry.db")
         self._database = Database(backend)
         self._storage = Storage(home, self._database, sharing)
-        self.tidy_cache()
+        self.prune_cache()
         work_folders.remove_abandoned_scratch(home)
         self._storage.ensure_reserve()
 
@@ -63,9 +63,9 @@ class Registry:
         """Raise now what storing files would, before the work of making them."""
         self._storage.check_store()
 
-    def tidy_cache(self) -> None:
+    def prune_cache(self) -> None:
         """Drop this machine's copies of what other machines have deleted."""
-        self._storage.tidy_cache()
+        self._storage.prune_cache()
 
     # Versions
 

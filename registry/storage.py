@@ -86,7 +86,7 @@ class Storage:
                         "Import a good copy, or train again."
                     ) from error
 
-    def tidy_cache(self) -> None:
+    def prune_cache(self) -> None:
         if not self._shared:
             return
         # A writer's new files are not in use yet, so this waits for another time.

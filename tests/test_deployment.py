@@ -2,6 +2,7 @@
 
 import dataclasses
 import http.server
+import importlib
 import json
 import os
 import re
@@ -197,3 +198,11 @@ def test_the_health_check_passes_only_when_the_server_is_ready(status, exit_code
             [sys.executable, *command[1:]], env=environment, capture_output=True, timeout=30
         )
     assert (check.returncode, check.stderr) == (exit_code, b"")
+
+
+def test_every_benchmark_still_imports():
+    """The peers' own modules need the `bench` extra."""
+    paths = [*ROOT.glob("benchmarks/[!_]*.py"), *ROOT.glob("benchmarks/gpu/*.py")]
+    assert paths
+    for path in paths:
+        importlib.import_module(".".join(path.relative_to(ROOT).with_suffix("").parts))

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from polyvote.common.errors import EngineError
-from polyvote.common.machine import allot, keep_freed_memory, usable_cores
+from polyvote.common.machine import keep_freed_memory, limit_resources, usable_cores
 from polyvote.common.options import Device
 
 
@@ -104,8 +104,8 @@ def openmp_threads() -> int | None:
 def limited_cores(cores: int | None) -> Iterator[None]:
     """Keep decoding, training and the engines to `cores`, or else to `OMP_NUM_THREADS`."""
     before = usable_cores()
-    allot(min(before, cores or openmp_threads() or before))
+    limit_resources(min(before, cores or openmp_threads() or before))
     try:
         yield
     finally:
-        allot(before)
+        limit_resources(before)

@@ -150,8 +150,10 @@ class RefitData:
 
     def pixels(self, images: Sequence[Image]) -> Pixels:
         # Members that crop will do so themselves.
-        way = self.largest.model_copy(update={"crop_share": self.largest.crop_share and 1})
-        return np.stack([way.decode(read_file(image.sample.path)) for image in images])
+        preprocessing = self.largest.model_copy(
+            update={"crop_share": self.largest.crop_share and 1}
+        )
+        return np.stack([preprocessing.decode(read_file(image.sample.path)) for image in images])
 
 
 def gather_refit_data(
@@ -172,7 +174,7 @@ def gather_refit_data(
     most = min(
         _MOST_IMAGES, max(500, _MOST_PROBABILITIES // len(manifest.members) // len(manifest.labels))
     )
-    # Everything is fitted afresh, so the earlier tuning and check images may serve again.
+    # Everything is fitted again, so the earlier tuning and check images may serve again.
     used = Provenance(learned | _as_used(ensemble, barred, progress), Used())
     holdout = score_holdout(ensemble, samples, used, PredictOptions(), progress, most)
     scores = holdout.scores

@@ -33,7 +33,7 @@ def export_from_hub(repository: str, folder: Path) -> Path:
     stretched = about.crop_mode == "squash" and about.crop_pct == 1
     if not subset or height != width or not (about.crop_mode == "center" or stretched):
         raise InvalidInputError(f"{repository} is no ImageNet classifier of square, central crops")
-    way = Preprocessing(
+    preprocessing = Preprocessing(
         height=height,
         width=width,
         resampling=about.interpolation,
@@ -41,13 +41,17 @@ def export_from_hub(repository: str, folder: Path) -> Path:
         std=about.std,
         crop_share=None if stretched else about.crop_pct,
     )
-    described = Embedded(labels=_labels(ImageNetInfo(subset)), preprocessing=way)
+    described = Embedded(labels=_labels(ImageNetInfo(subset)), preprocessing=preprocessing)
     network, _ = backbone.build(Settings(architecture=model, size=height), about.num_classes, 0)
     export_onnx(network, described, path := folder / f"{model}.onnx")
 
     files = [as_png(probe) for probe in synthetic_probes(2)]
     with torch.no_grad():
-        logits = network(torch.from_numpy(way.normalise(np.stack(list(map(way.decode, files))))))
+        logits = network(
+            torch.from_numpy(
+                preprocessing.normalise(np.stack(list(map(preprocessing.decode, files))))
+            )
+        )
     member = Member(name="imported", sha256=hash_file(path), **dict(described))
     check_export(member, path, files, softmax(logits.numpy()))
     return path

@@ -82,7 +82,7 @@ def open_version(
     notify(f"Loading {bundle.manifest.reference}. The first time, this also compares the engines.")
     engine = EngineOptions(**{f.name: getattr(options, f.name) for f in fields(EngineOptions)})
     ensemble = Ensemble(bundle, engine, registry.home)
-    notify(f"It runs with {ensemble.choice.plan}: {ensemble.choice.reason}")
+    notify(f"It runs with {ensemble.selection.plan}: {ensemble.selection.reason}")
     return ensemble, bundle
 
 

@@ -83,8 +83,6 @@ def train(data: str | Path, name: str, **keywords: Any) -> TrainResult:
     Raises `TrainingError` if the version is no better than guessing. It is then registered, but
     not made live.
     """
-    from polyvote.app.cli.output import refuse_guessing
-
     result = run_training(Path(data), name, read_keywords(train, TrainOptions, keywords))
     refuse_guessing(result.manifest)
     return result
@@ -120,3 +118,12 @@ def run_training(data: Path, name: str, options: TrainOptions) -> TrainResult:
 def require_training() -> None:
     if not all(map(importlib.util.find_spec, ("torch", "timm", "sklearn"))):
         raise TrainingError("training needs PyTorch; install Polyvote with the `train` extra")
+
+
+def refuse_guessing(manifest: "Manifest") -> None:
+    if manifest.guesses:
+        raise TrainingError(
+            f"{manifest.reference} is no better than guessing, so it was not made live: "
+            f"{manifest.baseline}. Give training more time or more images, and check the labels. "
+            f"To serve it all the same, run `polyvote ensembles promote {manifest.reference}`."
+        )

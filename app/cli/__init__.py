@@ -18,7 +18,7 @@ from polyvote.app.cli import (
     train,
 )
 from polyvote.app.cli.flags import with_flags
-from polyvote.app.cli.output import say
+from polyvote.app.progress import say
 from polyvote.common.errors import PolyvoteError
 
 cli = typer.Typer(

@@ -8,10 +8,11 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from polyvote.app.api.evaluation import check_report
 from polyvote.app.api.training import require_training
 from polyvote.app.api.training_options import RECIPES, DataOptions, RecipeOverrides, RunOptions
-from polyvote.app.cli.flags import Csv, Json, Report, check_report, one_format
-from polyvote.app.cli.output import print_json, print_table, spreadsheet_text
+from polyvote.app.cli.flags import Csv, Json, Report, one_format
+from polyvote.app.cli.output import print_json, print_table
 from polyvote.app.progress import ProgressDisplay, say
 from polyvote.app.settings import Home
 
@@ -71,6 +72,8 @@ def compare(
 
 
 def _print_csv(found: "Comparison") -> None:
+    from polyvote.inference.csv_export import spreadsheet_text
+
     writer = csv.DictWriter(
         sys.stdout,
         _COLUMNS,

@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from polyvote.app.cli.flags import Json, Version, with_flags
-from polyvote.app.cli.output import print_json, print_metrics, print_table, printable, say
+from polyvote.app.cli.output import print_json, print_metrics, print_table
+from polyvote.app.progress import printable, say
 from polyvote.app.settings import Home
 from polyvote.common.errors import InvalidInputError
 from polyvote.common.options import EngineOptions
@@ -14,7 +15,7 @@ from polyvote.common.options import EngineOptions
 if TYPE_CHECKING:
     from polyvote.registry import AbandonedRun, Registry
 
-_UNTRIED = "in the fastest precision that passes a trial, which its first load here makes"
+_UNTRIED = "in the fastest precision that matches float32, which its first load here finds"
 
 Alias = Annotated[str, typer.Option(help="The alias to move.")]
 Expected = Annotated[
@@ -78,18 +79,18 @@ def report_abandoned_runs(home: Path) -> list["AbandonedRun"]:
 def show(version: Version, home: Home, as_json: Json = False) -> None:
     """Describe one version, and how its ensemble's aliases have moved."""
     from polyvote.common.records import Reference
-    from polyvote.engines.choice import remembered_plan
+    from polyvote.engines.selection import cached_selection
 
     registry = home.registry()
     bundle = registry.look_up(Reference.parse(version)).bundle
     manifest, entry = bundle.manifest, registry.describe(bundle.manifest.name)
-    choice = remembered_plan(bundle, EngineOptions(), registry.home)
+    selection = cached_selection(bundle, EngineOptions(), registry.home)
     if as_json:
-        running = {"variants": bundle.variants, "runtime": choice and choice.plan}
+        running = {"variants": bundle.variants, "runtime": selection and selection.plan}
         print_json(dict(manifest) | running | {"aliases": entry.aliases, "history": entry.history})
         return
     print(f"{manifest.reference}, fused by {manifest.fusion.rule}, in {manifest.mode} mode")
-    print(f"With default settings it runs {f'with {choice.plan}' if choice else _UNTRIED}.")
+    print(f"With default settings it runs {f'with {selection.plan}' if selection else _UNTRIED}.")
     for variant in bundle.variants.values():
         print(printable(f"Variant {variant}."))
     if found := manifest.early_exit and manifest.early_exit.confirmation:

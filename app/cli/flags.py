@@ -9,8 +9,8 @@ from typing import Annotated, Any, get_args, get_origin
 
 import typer
 
+from polyvote.app.api.evaluation import REPORT
 from polyvote.common.errors import InvalidInputError
-from polyvote.common.options import JSON_ONLY, PredictOptions
 
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Csv = Annotated[bool, typer.Option("--csv", help="Print CSV.")]
@@ -22,25 +22,13 @@ Data = Annotated[
     ),
 ]
 Promote = Annotated[bool, typer.Option("--promote", help="Make the new version live at once.")]
-Report = Annotated[
-    Path | None, typer.Option(metavar="FILE", help="Also write a report, as one HTML page.")
-]
-ScoringOptions = Annotated[PredictOptions, JSON_ONLY]
-"""The flags of `PredictOptions` that can change a metric."""
+Report = Annotated[Path | None, typer.Option(metavar="FILE", help=REPORT)]
 Version = Annotated[str, typer.Argument(metavar="NAME", help="NAME, NAME@VERSION or NAME@ALIAS.")]
 
 
 def one_format(as_json: bool, as_csv: bool) -> None:
     if as_json and as_csv:
         raise InvalidInputError("choose one of --json and --csv")
-
-
-def check_report(path: Path | None) -> None:
-    """Before the work, not after. A slip must not write over the user's data."""
-    if path and not path.parent.is_dir():
-        raise InvalidInputError(f"there is no folder {path.parent} to write the report to")
-    if path and path.exists() and (path.is_dir() or path.suffix.lower() not in (".html", ".htm")):
-        raise InvalidInputError(f"{path} exists already, and is no HTML file")
 
 
 def with_flags(command: Callable[..., None]) -> Callable[..., None]:

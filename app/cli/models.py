@@ -7,8 +7,9 @@ import typer
 
 from polyvote.app.api.training import require_training
 from polyvote.app.cli.flags import Json, Promote, Version
-from polyvote.app.cli.output import report_new_version, say
+from polyvote.app.cli.output import report_new_version
 from polyvote.app.parsing import parse_stated
+from polyvote.app.progress import say
 from polyvote.app.settings import Home
 from polyvote.common.errors import InvalidInputError
 

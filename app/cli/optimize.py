@@ -7,15 +7,10 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from polyvote.app.api.evaluation import warn_of_unrecorded
+from polyvote.app.api.training import refuse_guessing
 from polyvote.app.cli.flags import Json, Promote, Version
-from polyvote.app.cli.output import (
-    ProgressDisplay,
-    print_json,
-    print_table,
-    refuse_guessing,
-    report_new_version,
-    say,
-)
+from polyvote.app.cli.output import print_json, print_table, report_new_version
+from polyvote.app.progress import ProgressDisplay, say
 from polyvote.app.settings import Home
 from polyvote.common.options import Device, EngineOptions, Mode, setting
 

@@ -4,10 +4,8 @@ import json
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
-from polyvote.app.progress import ProgressDisplay as ProgressDisplay
-from polyvote.app.progress import printable as printable
-from polyvote.app.progress import say as say
-from polyvote.common.errors import TrainingError
+from polyvote.app.api.training import refuse_guessing
+from polyvote.app.progress import printable
 
 if TYPE_CHECKING:
     from polyvote.ensembling.metrics import Metrics
@@ -31,12 +29,6 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None
         print("  ".join(padded).rstrip())
 
 
-def spreadsheet_text(text: str) -> str:
-    """A leading apostrophe keeps a spreadsheet from running the cell as a formula."""
-    risky = text.lstrip().startswith(("=", "+", "-", "@")) or text.startswith(("\t", "\r", "\n"))
-    return f"'{text}" if risky else text
-
-
 def print_metrics(subject: str, metrics: "Metrics") -> None:
     print(f"{subject}: {metrics}")
 
@@ -54,12 +46,3 @@ def report_new_version(registry: "Registry", manifest: "Manifest", as_json: bool
         )
         print(f"Registered {manifest.reference}{status}.")
     refuse_guessing(manifest)
-
-
-def refuse_guessing(manifest: "Manifest") -> None:
-    if manifest.guesses:
-        raise TrainingError(
-            f"{manifest.reference} is no better than guessing, so it was not made live: "
-            f"{manifest.baseline}. Give training more time or more images, and check the labels. "
-            f"To serve it all the same, run `polyvote ensembles promote {manifest.reference}`."
-        )

@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from polyvote.app.api.evaluation import LoadOptions, open_version
 from polyvote.app.cli.flags import Csv, Json, Version, one_format
-from polyvote.app.cli.output import printable, say
-from polyvote.app.settings import Home
+from polyvote.app.progress import printable, say
 from polyvote.common.errors import NotFoundError
-from polyvote.common.options import JSON_ONLY, EngineOptions, PredictOptions
+from polyvote.common.options import JSON_ONLY, PredictOptions
 
 if TYPE_CHECKING:
     from polyvote.inference.replies import Failure, Prediction
@@ -22,16 +22,13 @@ def predict(
     version: Version,
     paths: Annotated[list[Path], typer.Argument(metavar="PATH...", help="Files and folders.")],
     options: PredictOptions,
-    engine_options: EngineOptions,
-    home: Home,
+    loading: LoadOptions,
     as_json: Json = False,
     as_csv: Csv = False,
 ) -> None:
     """Classify files and folders. Like the server, it fails only if no image could be read."""
     from polyvote.common.machine import Stopwatch
-    from polyvote.common.records import Reference
     from polyvote.inference.csv_export import write_csv
-    from polyvote.inference.ensemble import Ensemble
     from polyvote.inference.postprocessing import Postprocessor
     from polyvote.inference.replies import Failure, Timing
     from polyvote.training.datasets import find_images
@@ -39,14 +36,10 @@ def predict(
     one_format(as_json, as_csv)
     if not as_json:
         options = dataclasses.replace(options, **{n: getattr(PredictOptions, n) for n in JSON_ONLY})
-    images, registry = find_images(paths), home.registry()
-    bundle = registry.resolve(Reference.parse(version)).bundle
-    postprocessor = Postprocessor(bundle.manifest, options)
-    if note := postprocessor.calibration_status.note:
-        say(f"There are no prediction sets: {note}.")
-    say(f"Loading {bundle.manifest.reference}; the first time, this includes a trial of engines.")
-    with Ensemble(bundle, engine_options, registry.home) as ensemble:
-        say(f"It runs with {ensemble.choice.plan}: {ensemble.choice.reason}")
+    images = find_images(paths)
+    ensemble, _ = open_version(version, loading, options)
+    postprocessor = Postprocessor(ensemble.manifest, options)
+    with ensemble:
         stopwatch, timing, failed, total = Stopwatch(), Timing(), 0, 0
 
         def results() -> Iterator["Prediction | Failure"]:

@@ -8,8 +8,9 @@ import typer
 
 from polyvote.app.cli.ensembles import report_abandoned_runs
 from polyvote.app.cli.flags import Json
-from polyvote.app.cli.output import print_json, print_table, say
+from polyvote.app.cli.output import print_json, print_table
 from polyvote.app.parsing import parse_replicas
+from polyvote.app.progress import say
 from polyvote.app.settings import ClusterSettings, Home, Limits, ServerSettings
 from polyvote.common.errors import InvalidInputError, StorageError
 from polyvote.common.options import EngineOptions
@@ -73,7 +74,7 @@ def doctor(home: Home, as_json: Json = False) -> None:
     """Run a small model on each engine and device, and say why any does not work."""
     from polyvote.common.files import find_home
     from polyvote.common.machine import usable_cores, usable_memory_bytes
-    from polyvote.engines.diagnosis import diagnose
+    from polyvote.engines.validation import diagnose
 
     findings, cores, memory_mb = diagnose(), usable_cores(), usable_memory_bytes() >> 20
     if as_json:

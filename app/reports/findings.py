@@ -106,11 +106,11 @@ class Findings:
             self._probabilities[range(len(self._truth)), self._truth],
         )
         ranked = [index for index in np.argsort(believed, kind="stable") if not self._right[index]]
-        way, found = Preprocessing(height=160, width=160, reading=evidence.reading), []
+        preprocessing, found = Preprocessing(height=160, width=160, reading=evidence.reading), []
         for index in ranked[:_MOST_SUSPECTS]:
             path, picture = evidence.paths[index], None
             with contextlib.suppress(ImageError):  # it may have gone since
-                picture = data_url(way.decode(read_file(path)))
+                picture = data_url(preprocessing.decode(read_file(path)))
             given, predicted = (evidence.labels[c[index]] for c in (self._truth, self._winners))
             # A report is handed around, and need not show where its maker keeps things.
             shown = "/".join(path.parts[-2:])

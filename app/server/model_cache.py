@@ -61,7 +61,7 @@ class ModelCache:
         if version := self.loaded.get(key):
             ensemble = version.ensemble
             return LoadState(
-                state="loaded", runtime=ensemble.runtime, reason=ensemble.choice.reason
+                state="loaded", runtime=ensemble.runtime, reason=ensemble.selection.reason
             )
         if key == self._loading:
             return LoadState(state="loading")
@@ -115,8 +115,8 @@ class ModelCache:
         self.loaded[stored.key] = LoadedVersion(
             *opened, self._decoders, self._explain, self._limits, self._monitor
         )
-        choice = opened[0].choice
-        logger.info("%s is loaded and runs with %s: %s", name, choice.plan, choice.reason)
+        selection = opened[0].selection
+        logger.info("%s is loaded and runs with %s: %s", name, selection.plan, selection.reason)
 
     async def _explain(self, version: LoadedVersion, job: ExplainJob) -> None:
         """Run an explanation within the budget. Its members stay open if that unloads nothing."""

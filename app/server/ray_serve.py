@@ -19,9 +19,9 @@ from polyvote.app.server.monitoring import configure_logging
 from polyvote.app.server.run import KEEP_ALIVE_S, announce, open_port
 from polyvote.app.server.service import Service
 from polyvote.app.settings import Home, Limits, ServerSettings
-from polyvote.common.cluster import Share, divide
+from polyvote.common.cluster import WorkerResources, resources_per_worker
 from polyvote.common.errors import ClusterError
-from polyvote.common.machine import allot
+from polyvote.common.machine import limit_resources
 from polyvote.common.options import EngineOptions
 from polyvote.common.records import Reference
 
@@ -43,10 +43,10 @@ class Replica:
         options: EngineOptions,
         limits: Limits,
         credentials: Credentials,
-        share: Share,
+        share: WorkerResources,
     ) -> None:
         configure_logging()
-        allot(share.cores, share.neighbours)
+        limit_resources(share.cores, share.workers_per_node)
         name = serve.get_replica_context().replica_id.unique_id
         service = Service(home.registry(), default, options, limits, replica=name)
         # Ray sends requests as soon as this returns.
@@ -70,9 +70,9 @@ def run_replicas(
 ) -> None:
     """Deploy to the connected cluster, wait for a signal, and then take the deployment down."""
     default = Reference.parse(settings.ensemble) if settings.ensemble else None
-    share = divide(options.device, counts[-1], cores=options.cores)
-    if counts[0] > share.places:
-        raise ClusterError(f"the Ray cluster has room for {share.places} replica(s) of this size")
+    share = resources_per_worker(options.device, counts[-1], cores=options.cores)
+    if counts[0] > share.capacity:
+        raise ClusterError(f"the Ray cluster has room for {share.capacity} replica(s) of this size")
     us, chosen = uuid.uuid4().hex, _deployment_options(share, counts, limits)
     replicas = serve.deployment(name=_NAME, user_config=us, **chosen)(serve.ingress()(Replica))
     port = _start_proxies(settings)
@@ -114,7 +114,7 @@ def _take_down() -> None:
         serve.shutdown()
 
 
-def _deployment_options(share: Share, counts: range, limits: Limits) -> dict[str, Any]:
+def _deployment_options(share: WorkerResources, counts: range, limits: Limits) -> dict[str, Any]:
     scaling = {
         "min_replicas": counts[0],
         "max_replicas": counts[-1],

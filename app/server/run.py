@@ -16,8 +16,8 @@ from polyvote.app.server.service import Service
 from polyvote.app.settings import Limits, ServerSettings
 from polyvote.common.options import EngineOptions
 from polyvote.common.records import Reference
-from polyvote.engines import REFERENCE
-from polyvote.engines.diagnosis import require_device
+from polyvote.engines import REFERENCE, check_engine_name
+from polyvote.engines.validation import require_device
 from polyvote.registry import Registry
 
 logger = logging.getLogger(__name__)
@@ -33,6 +33,7 @@ def run_server(
 ) -> None:
     configure_logging()
     REFERENCE.precisions()
+    check_engine_name(options.engine)
     if options.device == "cuda":
         require_device("cuda")
     default = Reference.parse(settings.ensemble) if settings.ensemble else None

@@ -130,7 +130,7 @@ class VersionRouter:
             self._unload_superseded()
         known, self._version_ids = self._version_ids, set(ids.values())
         if known - self._version_ids:
-            await asyncio.to_thread(self._registry.tidy_cache)
+            await asyncio.to_thread(self._registry.prune_cache)
 
     def _read(self, in_use: set[Reference]) -> tuple[dict[Reference, int], dict[int, str]]:
         """Every reference's row, and the keys of the rows in use: only their manifests are read."""

@@ -22,7 +22,7 @@ from benchmarks.work import count_operations
 from polyvote.common.errors import EngineError
 from polyvote.engines import ENGINES
 from polyvote.engines.gpu.engine import BATCH_SIZES
-from polyvote.engines.trial import require_parity
+from polyvote.engines.validation import require_parity
 from polyvote.images.preprocessing import Preprocessing
 from polyvote.models.gate import synthetic_probes
 from polyvote.models.manifest import Bundle, Manifest

@@ -87,12 +87,12 @@ def _require_listener(address: str) -> None:
 
 
 @dataclass(frozen=True)
-class Share:
+class WorkerResources:
     device: Literal["cpu", "cuda"]
     cores: int
-    places: int
-    """How many such shares the cluster holds now."""
-    neighbours: int
+    capacity: int
+    """How many such workers the cluster holds now."""
+    workers_per_node: int
     """How many of those wanted are on one machine, if they are spread evenly."""
 
     @property
@@ -100,20 +100,22 @@ class Share:
         return {"num_cpus": self.cores, "num_gpus": int(self.device == "cuda")}
 
 
-def divide(device: Device, wanted: int, *, cores: int | None = None, least_bytes: int = 1) -> Share:
+def resources_per_worker(
+    device: Device, wanted: int, *, cores: int | None = None, min_memory_bytes: int = 1
+) -> WorkerResources:
     import ray
 
     nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-    return share_of(nodes, device, wanted, cores, least_bytes)
+    return resources_on_nodes(nodes, device, wanted, cores, min_memory_bytes)
 
 
-def share_of(
+def resources_on_nodes(
     nodes: Sequence[Mapping[str, float]],
     device: Device,
     wanted: int,
     cores: int | None = None,
-    least_bytes: int = 1,
-) -> Share:
+    min_memory_bytes: int = 1,
+) -> WorkerResources:
     """A GPU each where there are any, and the most cores at which all `wanted` run at once."""
     nodes = [node for node in nodes if node.get("CPU", 0) >= (cores or 1)]
     if not nodes:
@@ -123,17 +125,19 @@ def share_of(
         raise ClusterError("the Ray cluster has no GPU")
     nodes = with_gpus or nodes
 
-    def places(each: int) -> int:
+    def capacity(each: int) -> int:
         return sum(
             int(min(node["CPU"] // each, node["GPU"] if with_gpus else math.inf)) for node in nodes
         )
 
     if not cores:
-        most = int(max(node["CPU"] for node in nodes))
-        # Ray limits only by cores here, so a share takes enough of them to have its memory too.
-        least = max(least_bytes * node["CPU"] / node.get("memory", math.inf) for node in nodes)
-        least = 1 if with_gpus else min(most, max(1, round(least)))
-        aim = min(wanted, places(least))
-        cores = max(each for each in range(least, most + 1) if places(each) >= aim)
-    neighbours = math.ceil(min(wanted, places(cores)) / len(nodes))
-    return Share("cuda" if with_gpus else "cpu", cores, places(cores), neighbours)
+        max_cores = int(max(node["CPU"] for node in nodes))
+        # Ray limits only by cores here, so a worker takes enough of them to have its memory too.
+        min_cores = max(
+            min_memory_bytes * node["CPU"] / node.get("memory", math.inf) for node in nodes
+        )
+        min_cores = 1 if with_gpus else min(max_cores, max(1, round(min_cores)))
+        aim = min(wanted, capacity(min_cores))
+        cores = max(each for each in range(min_cores, max_cores + 1) if capacity(each) >= aim)
+    workers_per_node = math.ceil(min(wanted, capacity(cores)) / len(nodes))
+    return WorkerResources("cuda" if with_gpus else "cpu", cores, capacity(cores), workers_per_node)

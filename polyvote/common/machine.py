@@ -16,29 +16,29 @@ CGROUP_ROOT = Path("/sys/fs/cgroup")
 OWN_CGROUP = Path("/proc/self/cgroup")
 CPUINFO = Path("/proc/cpuinfo")
 
-_allotted_cores, _neighbours = math.inf, 1
+_core_limit, _workers_per_node = math.inf, 1
 
 
-def allot(cores: int, neighbours: int = 1) -> None:
+def limit_resources(cores: int, workers_per_node: int = 1) -> None:
     """Keep to a part of this machine. Ray counts cores out to processes, and enforces nothing."""
-    global _allotted_cores, _neighbours
-    _allotted_cores, _neighbours = cores, neighbours
+    global _core_limit, _workers_per_node
+    _core_limit, _workers_per_node = cores, workers_per_node
     usable_cores.cache_clear()
 
 
 @functools.cache
 def usable_cores() -> int:
-    """Physical cores, cut down to the process's affinity, CPU quota and allotment."""
+    """Physical cores, cut down to the process's affinity, CPU quota and `limit_resources`."""
     process = psutil.Process()
     physical = psutil.cpu_count(logical=False) or psutil.cpu_count() or 1
-    counts = [physical, cpu_quota(), _allotted_cores]
+    counts = [physical, cpu_quota(), _core_limit]
     if hasattr(process, "cpu_affinity"):  # macOS has none
         counts.append(len(process.cpu_affinity()))
     return max(1, int(min(counts)))
 
 
 def usable_memory_bytes() -> int:
-    return int(min(psutil.virtual_memory().total, memory_quota())) // _neighbours
+    return int(min(psutil.virtual_memory().total, memory_quota())) // _workers_per_node
 
 
 def cpu_quota(root: Path = CGROUP_ROOT, own: Path = OWN_CGROUP) -> float:

@@ -25,7 +25,6 @@ Keywords = ParamSpec("Keywords")
 
 Device = Literal["auto", "cpu", "cuda"]
 Precision = Literal["auto", "fp32", "bf16", "fp16", "int8"]
-EngineName = Literal["auto", "onnxruntime", "openvino", "tensorrt", "torch"]
 Mode = Literal["full", "adaptive"]
 
 
@@ -38,7 +37,9 @@ def setting(default: Value, description: str, **flag: Any) -> Value:
 class EngineOptions:
     device: Device = setting("auto", "Where members run. `cuda` fails without a working GPU.")
     precision: Precision = setting("auto", "`auto` takes the fastest that matches float32.")
-    engine: EngineName = setting("auto", "`auto` takes the fastest that matches float32.")
+    engine: str = setting(
+        "auto", "`auto` takes the fastest that matches float32; `polyvote doctor` names the others."
+    )
     cores: int | None = setting(
         None, "Cores for the members.", min=1, show_default="all that the process may use"
     )

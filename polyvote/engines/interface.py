@@ -152,9 +152,3 @@ def _installed(packages: Iterable[str]) -> list[str]:
     return [
         f"{name} {each.version}" for name in packages for each in metadata.distributions(name=name)
     ]
-
-
-def machine_key() -> str:
-    from polyvote import engines
-
-    return engines.machine_key()

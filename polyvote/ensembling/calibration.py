@@ -60,7 +60,7 @@ def entropy(probabilities: Probabilities) -> Probabilities:
 
 
 def disagreement_share(members: Probabilities) -> Probabilities:
-    """For each image, the share of the members' mean's entropy that is not their own doubt."""
+    """For each image, the share of the members' mean's entropy that comes from their differing."""
     voters = members.any(axis=2).sum(axis=0)
     whole, own = entropy(members.sum(axis=0) / voters[:, None]), entropy(members).sum(axis=0)
     return np.asarray(np.maximum(0, whole - own / voters) / (whole + 1e-300))

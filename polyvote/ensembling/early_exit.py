@@ -15,7 +15,7 @@ from polyvote.ensembling.metrics import wilson_interval
 WANTED_AGREEMENT = 0.995
 # Other orders of the members show more of the ways in which a lead can be lost.
 _SHUFFLED_ORDERS = 24
-# With this many tuning images, an image may stop at half the doubt that the data would allow.
+# With this many tuning images, the lead needed lies halfway between the fitted one and 1.
 _HALF_TRUST_IMAGES = 100
 
 
@@ -48,14 +48,14 @@ class EarlyExit(Record):
         return _lead(totals / voters) > self.leads[voters - 1]
 
     def replay(self, members: Probabilities) -> Probabilities:
-        """What adaptive mode would have heard of the answers [members, images, classes]."""
-        heard, totals = np.zeros_like(members), np.zeros(members.shape[1:])
+        """The answers [members, images, classes], with zeros where adaptive mode skips a member."""
+        voted, totals = np.zeros_like(members), np.zeros(members.shape[1:])
         going = np.ones(len(totals), bool)
         for voters, index in enumerate(self.order, 1):
-            heard[index, going] = members[index, going]
-            totals += heard[index]
+            voted[index, going] = members[index, going]
+            totals += voted[index]
             going &= ~self.stops(totals, voters)
-        return heard
+        return voted
 
     def suits(self, members: int) -> bool:
         return sorted(self.order) == list(range(members)) and len(self.leads) == members - 1
@@ -73,9 +73,9 @@ def fit_early_exit(tuning: Probabilities, check: Probabilities) -> EarlyExit:
 
 
 def confirm(early_exit: EarlyExit, members: Probabilities) -> Confirmation:
-    heard = early_exit.replay(members)
-    same = heard.sum(axis=0).argmax(axis=1) == members.sum(axis=0).argmax(axis=1)
-    voters = heard.any(axis=2).sum(axis=0)
+    voted = early_exit.replay(members)
+    same = voted.sum(axis=0).argmax(axis=1) == members.sum(axis=0).argmax(axis=1)
+    voters = voted.any(axis=2).sum(axis=0)
     return Confirmation(images=len(same), agreement=same.mean(), mean_voters=voters.mean())
 
 

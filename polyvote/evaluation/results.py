@@ -88,7 +88,7 @@ def evaluate(
         scores.targets,
     )
     fused = postprocessor.fuse(
-        heard := manifest.heard(scores.members, options.mode, options.fusion)
+        voted := manifest.mask_skipped(scores.members, options.mode, options.fusion)
     )
     sets = None
     if postprocessor.threshold is not None:
@@ -102,7 +102,7 @@ def evaluate(
         version=manifest.version,
         fusion=postprocessor.rule,
         mode=postprocessor.mode,
-        mean_voters=heard.any(axis=2).sum(axis=0).mean(),
+        mean_voters=voted.any(axis=2).sum(axis=0).mean(),
         prediction_sets=sets,
         errors_caught=errors_caught(entropy(fused.probabilities), fused.winners == targets),
         errors_caught_by_members=alone,

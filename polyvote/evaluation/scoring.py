@@ -13,7 +13,6 @@ from polyvote.common.arrays import Indices, Probabilities
 from polyvote.common.errors import DataError, ImageError, PolyvoteError
 from polyvote.common.files import hash_bytes, hash_pixels
 from polyvote.common.options import PredictOptions
-from polyvote.engines.gpu.devices import INPUT_BUFFERS
 from polyvote.images.inputs import read_file
 from polyvote.inference.ensemble import Ensemble
 from polyvote.inference.pipeline import Item
@@ -93,9 +92,8 @@ def score(
                 break
 
     shape = len(ensemble.manifest.members), len(ensemble.manifest.labels)
-    plan, busy_ms = ensemble.choice.plan, np.array(list(timing.members.values()))
-    # A GPU has several workers, but runs one call at a time.
-    at_once = plan.workers // (INPUT_BUFFERS if plan.device == "cuda" else 1)
+    plan, busy_ms = ensemble.selection.plan, np.array(list(timing.members.values()))
+    at_once = plan.concurrent_members
     return Scores(
         members=np.reshape(list(scored.values()), (-1, *shape)).swapaxes(0, 1),
         targets=np.array([column[labelled[position][1]] for position in scored]),

@@ -71,11 +71,17 @@ def _paragraphs(manifest: Manifest, using: str) -> Iterator[str]:
 
 
 def _member_row(member: Member) -> tuple[str, ...]:
-    way = member.preprocessing
-    part = f"the central {way.crop_share:.0%}" if way.crop_share else "the whole image"
-    if (way.crop_share or 0) > 1:
-        part = f"the central square, padded to {way.crop_share:.0%},"
-    reading = f"{part} at {way.width} x {way.height}, {way.resampling}"
+    preprocessing = member.preprocessing
+    part = (
+        f"the central {preprocessing.crop_share:.0%}"
+        if preprocessing.crop_share
+        else "the whole image"
+    )
+    if (preprocessing.crop_share or 0) > 1:
+        part = f"the central square, padded to {preprocessing.crop_share:.0%},"
+    reading = (
+        f"{part} at {preprocessing.width} x {preprocessing.height}, {preprocessing.resampling}"
+    )
     return _text(member.name), _text(member.architecture or ""), reading, member.sha256[:16]
 
 

@@ -47,19 +47,21 @@ def merge(bundle: Bundle) -> onnx.ModelProto:
         return part.graph.output[0].name
 
     apply = _Nodes(graph)
-    ways = list(dict.fromkeys(member.preprocessing for member in manifest.members))
+    preprocessings = list(dict.fromkeys(member.preprocessing for member in manifest.members))
     images = {}
     inputs: dict[str, str] = {}
-    for number, way in enumerate(ways):
+    for number, preprocessing in enumerate(preprocessings):
         # Members that differ only in how they normalise share their pixels.
-        reading = way.model_dump_json(exclude={"mean", "std"})
+        reading = preprocessing.model_dump_json(exclude={"mean", "std"})
         if reading not in inputs:
             inputs[reading] = f"pixels{len(inputs) + 1}" if inputs else "pixels"
-            shape = "batch", way.height, way.width, 3
+            shape = "batch", preprocessing.height, preprocessing.width, 3
             graph.input.append(
                 helper.make_tensor_value_info(inputs[reading], TensorProto.UINT8, shape)
             )
-        images[way] = include(normalising_model(way), f"normalise/{number}", inputs[reading])
+        images[preprocessing] = include(
+            normalising_model(preprocessing), f"normalise/{number}", inputs[reading]
+        )
     votes = []
     for member in manifest.members:
         raw = include(models.pop(0), f"members/{member.name}", images[member.preprocessing])

@@ -13,15 +13,14 @@ from polyvote.common.files import compiled_folder, find_home
 from polyvote.common.machine import Stopwatch
 from polyvote.common.options import (
     Device,
-    EngineName,
     EngineOptions,
     Mode,
     Precision,
     PredictOptions,
     keywords_from,
 )
-from polyvote.engines.choice import choose_plan
 from polyvote.engines.pool import MemberPool, Outputs, Prepared
+from polyvote.engines.selection import select_plan
 from polyvote.exchange.exports import read_export
 from polyvote.images.inputs import ImageSource, listed, name_of
 from polyvote.inference.pipeline import Item, Pipeline
@@ -45,23 +44,23 @@ class Ensemble:
         # Only a registry knows when a member is gone, and its compiled copies can go too.
         cache = compiled_folder(home) if home else None
 
-        def load(*, afresh: bool) -> MemberPool:
-            self.choice = choose_plan(bundle, options, find_home(home), cache, afresh=afresh)
-            bundle.verify_variant(self.choice.plan.precision, probes=False)
-            return MemberPool(bundle, self.choice.plan, cache)
+        def load(*, refresh: bool) -> MemberPool:
+            self.selection = select_plan(bundle, options, find_home(home), cache, refresh=refresh)
+            bundle.verify_variant(self.selection.plan.precision, probes=False)
+            return MemberPool(bundle, self.selection.plan, cache)
 
         try:
-            self._pool = load(afresh=False)
+            self._pool = load(refresh=False)
         except LoadError:  # what worked when it was remembered, such as a GPU, may not work now
-            self._pool = load(afresh=True)
+            self._pool = load(refresh=True)
         except DamagedFileError as error:  # of a variant: the members themselves were verified
             if options.precision != "auto":
                 raise
             bundle = dataclasses.replace(bundle, variants={})
-            self._pool = load(afresh=False)
-            self.choice = self.choice.model_copy(update={"reason": str(error)})
+            self._pool = load(refresh=False)
+            self.selection = self.selection.model_copy(update={"reason": str(error)})
         self.pipeline = Pipeline(self._pool, self.manifest.member_names)
-        self.runtime = Runtime.model_validate(self.choice.plan, from_attributes=True)
+        self.runtime = Runtime.model_validate(self.selection.plan, from_attributes=True)
 
     @classmethod
     def load(
@@ -70,7 +69,7 @@ class Ensemble:
         *,
         device: Device = "auto",
         precision: Precision = "auto",
-        engine: EngineName = "auto",
+        engine: str = "auto",
         cores: int | None = None,
     ) -> Self:
         """Load a folder that `polyvote export` wrote."""

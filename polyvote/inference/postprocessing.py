@@ -58,7 +58,7 @@ class Postprocessor:
 
     def replay(self, members: Probabilities) -> Fused:
         """What `predict` would give, from all members' outputs, [members, images, classes]."""
-        return self.fuse(self._manifest.heard(members, self.mode, self.rule))
+        return self.fuse(self._manifest.mask_skipped(members, self.mode, self.rule))
 
     def fuse(self, members: Probabilities) -> Fused:
         """The rows of members that adaptive mode skipped are zeros."""

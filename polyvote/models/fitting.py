@@ -43,7 +43,7 @@ def fit_version(
     calibrations = {"calibration": calibration, "other_calibrations": tuple(others)}
     manifest = manifest.model_copy(update=calibrations)
     fused = {
-        name: manifest.fuse(manifest.heard(part.members))
+        name: manifest.fuse(manifest.mask_skipped(part.members))
         for name, part in parts.items()
         if len(part.targets)
     }
@@ -63,7 +63,10 @@ def _calibrate(
     manifest: Manifest, parts: Mapping[str, LabelledOutputs], rule: str, mode: Mode
 ) -> Calibration:
     tuning, check = (
-        (manifest.fusion.fuse(manifest.heard(members, mode, rule), rule).probabilities, targets)
+        (
+            manifest.fusion.fuse(manifest.mask_skipped(members, mode, rule), rule).probabilities,
+            targets,
+        )
         for members, targets in (parts["tuning"], parts["check"])
     )
     return fit_calibration(rule, mode, tuning, check)

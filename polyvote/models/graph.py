@@ -149,16 +149,18 @@ def load_graph(path: Path) -> Graph:
     return Graph(onnx.load(path, "protobuf"))
 
 
-def normalising_model(way: Preprocessing) -> onnx.ModelProto:
-    """`way.normalise` in ONNX, from `pixels` to `image`."""
+def normalising_model(preprocessing: Preprocessing) -> onnx.ModelProto:
+    """`preprocessing.normalise` in ONNX, from `pixels` to `image`."""
     nodes = [
         helper.make_node("Cast", ["pixels"], ["levels"], to=onnx.TensorProto.FLOAT),
         helper.make_node("Transpose", ["levels"], ["planes"], perm=[0, 3, 1, 2]),
         helper.make_node("Mul", ["planes", "scale"], ["scaled"]),
         helper.make_node("Add", ["scaled", "shift"], ["image"]),
     ]
-    terms = map(numpy_helper.from_array, way.scale_and_shift[..., None, None], ("scale", "shift"))
-    value, size = helper.make_tensor_value_info, [way.height, way.width]
+    terms = map(
+        numpy_helper.from_array, preprocessing.scale_and_shift[..., None, None], ("scale", "shift")
+    )
+    value, size = helper.make_tensor_value_info, [preprocessing.height, preprocessing.width]
     pixels = value("pixels", onnx.TensorProto.UINT8, ["batch", *size, 3])
     image = value("image", onnx.TensorProto.FLOAT, ["batch", 3, *size])
     graph = helper.make_graph(nodes, "normalise", [pixels], [image], list(terms))

@@ -136,7 +136,7 @@ class Manifest(Record):
             raise ValueError("two members have the same name")
         self.fusion.check_sizes(len(self.members), len(self.labels))
         if self.early_exit and not self.early_exit.suits(len(self.members)):
-            raise ValueError("the stopping rule was fitted for another number of members")
+            raise ValueError("the early exit was fitted for another number of members")
         if self.mode == "adaptive" and self.fusion.rule != "mean":
             raise ValueError(_ONLY_THE_MEAN)
         return self
@@ -151,16 +151,16 @@ class Manifest(Record):
             raise InvalidInputError(_ONLY_THE_MEAN)
         return "full"
 
-    def heard(
+    def mask_skipped(
         self, members: Probabilities, mode: Mode | None = None, rule: str | None = None
     ) -> Probabilities:
-        """Of every member's answers, [members, images, classes], those that would be asked for."""
+        """All members' answers, [members, images, classes], with zeros where the mode skips one."""
         adaptive = self.choose_mode(mode, rule) == "adaptive"
         return self.early_exit_rule.replay(members) if adaptive else members
 
     def fuse(
         self,
-        heard: Probabilities,
+        voted: Probabilities,
         rule: str | None = None,
         mode: Mode | None = None,
         *,
@@ -168,7 +168,7 @@ class Manifest(Record):
     ) -> Fused:
         """The answers for the members' probabilities, of shape [members, images, classes]."""
         rule, mode = self.fusion.choose(rule), self.choose_mode(mode, rule)
-        fused = self.fusion.fuse(heard, rule)
+        fused = self.fusion.fuse(voted, rule)
         if calibrate and (fitted := self.calibration_for(rule, mode)):
             return Fused(fitted.apply(fused.probabilities), fused.winners)
         return fused

@@ -10,7 +10,7 @@ from polyvote.common.errors import EngineError
 from polyvote.common.files import hash_file
 from polyvote.common.options import EngineOptions
 from polyvote.common.records import Reference
-from polyvote.engines.choice import choose_plan
+from polyvote.engines.selection import select_plan
 from polyvote.models.gate import MAX_MEAN_CHANGE
 from polyvote.models.variants import load_check, save_check
 from tests.support.models import (
@@ -119,14 +119,14 @@ def test_a_failure_keeps_the_variant_that_passed_and_damage_falls_back(
     assert registry.resolve(Reference("c")).bundle.variants == passed
 
     bundle, options = registry.resolve(Reference("c")).bundle, EngineOptions()
-    fastest = choose_plan(bundle, EngineOptions(precision="int8"), home)
+    fastest = select_plan(bundle, EngineOptions(precision="int8"), home)
     shutil.rmtree(home / "cache" / "plans")
-    choose_plan(bundle, options, home)
+    select_plan(bundle, options, home)
     next(home.glob("cache/plans/*")).write_text(fastest.model_dump_json())
     bundle.files[next(iter(passed["int8"].files.values()))].unlink()
     with Ensemble(bundle, options, home) as ensemble:
         assert ensemble.runtime.precision != "int8"
-        assert "of the int8 variant is missing" in ensemble.choice.reason
+        assert "of the int8 variant is missing" in ensemble.selection.reason
 
 
 def test_a_group_that_has_a_test_image_is_left_out_whole(cli, register, data, tmp_path):

@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from polyvote.app.parsing import parse_replicas
-from polyvote.common.cluster import share_of
+from polyvote.common.cluster import resources_on_nodes
 from polyvote.common.errors import ClusterError, InvalidInputError
 
 GB = 1 << 30
@@ -22,21 +22,21 @@ HEAD, PLAIN, CARDS = {"memory": 8 * GB}, {"CPU": 16, "memory": 64 * GB}, {"CPU":
     ],
 )
 def test_cores_and_cards_are_spread_over_the_members(nodes, device, wanted, share):
-    found = share_of(nodes, device, wanted, least_bytes=4 * GB)
-    assert (found.device, found.cores, found.places) == share
+    found = resources_on_nodes(nodes, device, wanted, min_memory_bytes=4 * GB)
+    assert (found.device, found.cores, found.capacity) == share
     assert found.request == {"num_cpus": found.cores, "num_gpus": found.device == "cuda"}
 
 
 @given(st.lists(st.integers(1, 96), min_size=1, max_size=6), st.integers(1, 200))
 def test_as_many_run_at_once_as_can_and_each_fits_a_machine(cores, wanted):
-    found = share_of([{"CPU": each} for each in cores], "auto", wanted)
-    assert found.places == sum(each // found.cores for each in cores) >= min(wanted, sum(cores))
+    found = resources_on_nodes([{"CPU": each} for each in cores], "auto", wanted)
+    assert found.capacity == sum(each // found.cores for each in cores) >= min(wanted, sum(cores))
 
 
 @pytest.mark.parametrize(("nodes", "cores"), [([PLAIN], None), ([HEAD], None), ([CARDS], 9)])
 def test_what_no_machine_offers_is_refused_and_not_waited_for(nodes, cores):
     with pytest.raises(ClusterError):
-        share_of(nodes, "cuda", 1, cores)
+        resources_on_nodes(nodes, "cuda", 1, cores)
 
 
 @pytest.mark.parametrize(("text", "ends"), [(None, (1, 1)), ("3", (3, 3)), ("2 - 8", (2, 8))])

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from polyvote import Ensemble
 from polyvote.common.arrays import softmax
 from polyvote.common.errors import InvalidInputError
-from polyvote.engines.choice import REFERENCE_OPTIONS
+from polyvote.engines.selection import REFERENCE_OPTIONS
 from polyvote.ensembling.early_exit import EarlyExit, confirm, fit_early_exit
 from tests.support.models import RED, colour_bundle, expected, picture
 

@@ -76,8 +76,8 @@ def test_sets_hold_the_truth_as_often_as_was_asked(coverage, chosen):
     for new in np.eye(40, dtype=bool):
         parts = {"tuning": tuning, "check": LabelledOutputs(members[:, ~new], truth[~new])}
         manifest = fit_version(BARE, parts, "mean")
-        heard = manifest.heard(members[:, new], chosen.get("mode"))
-        [answer] = predictions(manifest, heard, coverage=coverage, **chosen)
+        voted = manifest.mask_skipped(members[:, new], chosen.get("mode"))
+        [answer] = predictions(manifest, voted, coverage=coverage, **chosen)
         held.append(LABELS[truth[new][0]] in answer.prediction_set)
         unsure = len(answer.prediction_set) != 1 or answer.confidence < coverage
         assert answer.needs_review == unsure

@@ -21,10 +21,10 @@ from polyvote.common.concurrency import CrashError, run_isolated
 from polyvote.common.errors import EngineError, InvalidInputError
 from polyvote.common.options import EngineOptions
 from polyvote.engines import ENGINES, ModelConfig, Plan
-from polyvote.engines.choice import benchmark_engines, choose_plan
 from polyvote.engines.cpu import CpuEngine
 from polyvote.engines.gpu.devices import gpu_names
 from polyvote.engines.pool import MemberPool
+from polyvote.engines.selection import benchmark_engines, select_plan
 from polyvote.exchange.exports import write_export
 from tests.support.models import (
     RED,
@@ -113,18 +113,18 @@ def test_an_unknown_engine_is_refused_with_the_names_in_the_table(tmp_path, monk
 
 def test_a_selection_is_cached_for_the_same_members_only(tmp_path, home):
     bundle, options = colour_bundle(tmp_path), EngineOptions(device="cpu")
-    first = choose_plan(bundle, options, home)
+    first = select_plan(bundle, options, home)
     [cached] = (home / "cache" / "plans").iterdir()
     cached.write_text(first.model_copy(update={"reason": "cached"}).model_dump_json())
-    assert choose_plan(bundle, options, home).reason == "cached"
-    assert choose_plan(colour_bundle(tmp_path, gains=[3]), options, home).reason != "cached"
+    assert select_plan(bundle, options, home).reason == "cached"
+    assert select_plan(colour_bundle(tmp_path, gains=[3]), options, home).reason != "cached"
 
 
 @needs_no_gpu
 def test_cuda_fails_loudly_and_auto_says_why_it_took_the_cpu(tmp_path, home):
     with pytest.raises(EngineError, match="no CUDA support"):
-        choose_plan(colour_bundle(tmp_path), EngineOptions(device="cuda"), home)
-    selection = choose_plan(colour_bundle(tmp_path), EngineOptions(), home)
+        select_plan(colour_bundle(tmp_path), EngineOptions(device="cuda"), home)
+    selection = select_plan(colour_bundle(tmp_path), EngineOptions(), home)
     assert selection.plan.device == "cpu"
     assert "no NVIDIA GPU" in selection.reason
 
@@ -183,7 +183,7 @@ def test_isolation_outlives_a_crash_a_hang_and_running_out_of_memory(call, timeo
 @pytest.mark.filterwarnings("ignore:Specified provider")
 def test_a_cached_plan_that_no_longer_works_is_replaced(tmp_path, home):
     bundle = colour_bundle(tmp_path)
-    selection = choose_plan(bundle, EngineOptions(), home)
+    selection = select_plan(bundle, EngineOptions(), home)
     [cached] = (home / "cache" / "plans").iterdir()
     cached.write_text(selection.model_copy(update={"plan": ON_A_GPU}).model_dump_json())
     with Ensemble(bundle, EngineOptions(), home) as ensemble:

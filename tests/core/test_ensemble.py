@@ -9,7 +9,7 @@ from onnx import helper
 
 import polyvote
 from polyvote.common.errors import DamagedFileError, InvalidInputError, NotFoundError
-from polyvote.engines.choice import REFERENCE_OPTIONS
+from polyvote.engines.selection import REFERENCE_OPTIONS
 from polyvote.exchange.exports import write_export
 from polyvote.models.manifest import Bundle, Manifest
 from tests.support.models import (

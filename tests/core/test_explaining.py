@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from polyvote import Ensemble
-from polyvote.engines.choice import REFERENCE_OPTIONS
+from polyvote.engines.selection import REFERENCE_OPTIONS
 from tests.support.models import BLUE, RED, SIDE, bundle_of, colour_model, picture, residual_model
 
 

@@ -10,9 +10,9 @@ from onnx import TensorProto, helper
 from polyvote.common.errors import EngineError
 from polyvote.common.options import EngineOptions
 from polyvote.engines import ENGINES, Plan
-from polyvote.engines.choice import benchmark_engines
 from polyvote.engines.open_vino import OpenVinoCpu
-from polyvote.engines.trial import answers, measure_parity
+from polyvote.engines.selection import benchmark_engines
+from polyvote.engines.validation import measure_parity, predict_members
 from polyvote.models.gate import choose_probes, save_probes
 from polyvote.models.graph import load_graph
 from polyvote.models.manifest import Manifest
@@ -69,12 +69,12 @@ def test_the_stem_stays_in_float32(tmp_path, monkeypatch):
     onnx.save(graph.to_model(), path := tmp_path / "offset.onnx")
     assert [node.op_type for node in load_graph(path).stem()] == ["Add", "Sub", "Conv", "Relu"]
     bundle, images = bundle_of("c", [path]), held_out(20)
-    exact = answers(bundle, Plan.reference(cores=1, members=1), images)
+    exact = predict_members(bundle, Plan.reference(cores=1, members=1), images)
     [plan, _] = OpenVinoCpu().plans("bf16", cores=1, members=1)
     errors = []
     for everywhere in (False, True):
         monkeypatch.setitem(ENGINES, ("openvino", "cpu"), RoundingOpenVino(everywhere=everywhere))
-        errors.append(abs(answers(bundle, plan, images) - exact).max())
+        errors.append(abs(predict_members(bundle, plan, images) - exact).max())
     assert 0 < errors[0] < 0.005 < 0.05 < errors[1]
 
 

@@ -21,8 +21,7 @@ from onnx import helper
 from polyvote import Ensemble
 from polyvote.common.errors import EngineError, LoadError
 from polyvote.common.options import EngineOptions
-from polyvote.engines import ENGINES, MemberSpec, Plan, diagnosis
-from polyvote.engines.choice import benchmark_engines
+from polyvote.engines import ENGINES, MemberSpec, Plan, validation
 from polyvote.engines.gpu import tensorrt
 from polyvote.engines.gpu.devices import Gpu
 from polyvote.engines.gpu.engine import BATCH_SIZES, ReadWriteLock, _PaddedSession
@@ -30,7 +29,8 @@ from polyvote.engines.gpu.onnx_runtime import OnnxRuntimeGpu, OnnxRuntimeSession
 from polyvote.engines.gpu.pytorch import CompiledPyTorch
 from polyvote.engines.onnx_runtime import open_session
 from polyvote.engines.pool import MemberPool
-from polyvote.engines.trial import answers
+from polyvote.engines.selection import benchmark_engines
+from polyvote.engines.validation import predict_members
 from polyvote.ensembling.early_exit import EarlyExit
 from polyvote.models.manifest import Bundle, Manifest
 from tests.support.models import colour_model, member_of, residual_model, save_graph, slow_bundle
@@ -100,7 +100,7 @@ def test_padding_changes_no_answer_and_each_chunk_is_uploaded_once(
     bundle, monkeypatch, images, sizes, precision, tolerance
 ):
     plan = plan_for(monkeypatch, engine := SmallGpus(), precision=precision)
-    found, exact = (answers(bundle, each, PIXELS[:images]) for each in (plan, REFERENCE))
+    found, exact = (predict_members(bundle, each, PIXELS[:images]) for each in (plan, REFERENCE))
     assert found == pytest.approx(exact, abs=tolerance)
     assert (abs(found - exact).max() > 1e-5) == (precision == "fp16")
     assert sorted(engine.uploads) == [(0, size, {"uint8"}) for size in sizes]
@@ -118,7 +118,7 @@ def test_short_of_memory_batches_shrink_and_then_members_are_sharded(
     bundle, monkeypatch, room, gpus, opened
 ):
     plan = plan_for(monkeypatch, engine := SmallGpus(room), gpus)
-    exact = answers(bundle, REFERENCE, PIXELS)
+    exact = predict_members(bundle, REFERENCE, PIXELS)
     with contextlib.closing(MemberPool(bundle, plan)) as pool, ThreadPoolExecutor(6) as callers:
         batches = [[pool.prepare(x) for x in PIXELS[start : start + 10]] for start in range(90)]
         for start, found in enumerate(callers.map(pool.run, batches)):
@@ -141,7 +141,7 @@ def test_undecided_images_go_on_in_smaller_batches(bundle, monkeypatch):
     with contextlib.closing(MemberPool(bundle, plan)) as pool:
         found = pool.run([pool.prepare(x) for x in PIXELS[:64]], "adaptive").probabilities
     assert found == pytest.approx(
-        early_exit.replay(answers(bundle, REFERENCE, PIXELS[:64])), abs=1e-5
+        early_exit.replay(predict_members(bundle, REFERENCE, PIXELS[:64])), abs=1e-5
     )
     first, *later = (size for _, size, _ in engine.uploads)
     assert max(later) < first == 64
@@ -198,8 +198,10 @@ def test_fp16_leaves_the_stem_in_float32(sensitive_stem, monkeypatch, name):
         monkeypatch.setattr(torch, "compile", lambda function, **_: function)  # it takes long
         monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
         engine = ENGINES["torch", "cpu"]
-    found = answers(sensitive_stem, plan_for(monkeypatch, engine, precision="fp16"), PIXELS[:8])
-    assert 1e-6 < abs(found - answers(sensitive_stem, REFERENCE, PIXELS[:8])).max() < 2e-3
+    found = predict_members(
+        sensitive_stem, plan_for(monkeypatch, engine, precision="fp16"), PIXELS[:8]
+    )
+    assert 1e-6 < abs(found - predict_members(sensitive_stem, REFERENCE, PIXELS[:8])).max() < 2e-3
     assert name != "torch" or not torch.backends.cudnn.allow_tf32
 
 
@@ -299,8 +301,8 @@ def test_a_gpu_without_kernels_is_named_and_auto_uses_the_cpu(
     assert cause in selection.reason
     with pytest.raises(EngineError, match=re.escape(cause)):
         benchmark_engines(bundle, EngineOptions(device="cuda"), cores=1)
-    monkeypatch.setattr(diagnosis, "run_isolated", lambda call, **_: call())
-    assert [finding.problem for finding in diagnosis.diagnose("cuda")] == [cause, cause]
+    monkeypatch.setattr(validation, "run_isolated", lambda call, **_: call())
+    assert [finding.problem for finding in validation.diagnose("cuda")] == [cause, cause]
 
 
 def test_a_gpu_that_is_only_busy_is_tried_again(bundle, cuda):
@@ -313,7 +315,7 @@ def test_a_gpu_that_is_only_busy_is_tried_again(bundle, cuda):
 def test_an_unsupported_gpu_is_left_out_and_the_others_serve(bundle, cuda):
     cuda.gpus, cuda.failures = [V100, H100], {V100: NO_KERNEL}
     (plan,) = ENGINES["onnxruntime", "cuda"].plans("fp32", cores=1, members=3)
-    found, exact = (answers(bundle, each, PIXELS[:9]) for each in (plan, REFERENCE))
+    found, exact = (predict_members(bundle, each, PIXELS[:9]) for each in (plan, REFERENCE))
     assert (plan.workers, found) == (2, pytest.approx(exact, abs=1e-5))
 
 
@@ -429,6 +431,6 @@ def test_each_engine_matches_float32_on_a_gpu(bundle, engine, precision):
     except EngineError as error:
         pytest.skip(str(error))
     with Ensemble(bundle, EngineOptions("cuda", precision, engine)) as ensemble:
-        found = answers(bundle, ensemble.choice.plan, PIXELS)
+        found = predict_members(bundle, ensemble.selection.plan, PIXELS)
     tolerance = 5e-3 if precision == "fp16" else 2e-5  # TF32 would not meet the second
-    assert found == pytest.approx(answers(bundle, REFERENCE, PIXELS), abs=tolerance)
+    assert found == pytest.approx(predict_members(bundle, REFERENCE, PIXELS), abs=tolerance)

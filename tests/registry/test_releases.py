@@ -10,7 +10,7 @@ import pytest
 from polyvote import Ensemble
 from polyvote.common.options import EngineOptions
 from polyvote.common.records import Reference
-from polyvote.engines.choice import REFERENCE_OPTIONS
+from polyvote.engines.selection import REFERENCE_OPTIONS
 from polyvote.exchange.exports import read_export
 from polyvote.registry import Registry
 from tests.support.models import RED, expected, picture

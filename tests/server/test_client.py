@@ -10,7 +10,7 @@ import pytest
 
 import polyvote
 from polyvote.common.options import PredictOptions
-from polyvote.engines.choice import REFERENCE_OPTIONS
+from polyvote.engines.selection import REFERENCE_OPTIONS
 from polyvote.images import Reading
 from polyvote.images.preprocessing import Preprocessing
 from polyvote.models.manifest import Bundle, Manifest

@@ -12,7 +12,7 @@ from polyvote.common.errors import EngineError, LoadError
 from polyvote.common.options import PredictOptions
 from polyvote.common.records import Reference
 from polyvote.engines import REFERENCE
-from polyvote.engines.choice import REFERENCE_OPTIONS
+from polyvote.engines.selection import REFERENCE_OPTIONS
 from polyvote.inference import activation_maps
 from polyvote.inference.batcher import ImageFile
 from tests.support.models import RED, colour_bundle, picture

@@ -10,7 +10,7 @@ from torch._subclasses import FakeTensorMode
 from polyvote.common.errors import LoadError
 from polyvote.engines import ENGINES, Plan
 from polyvote.engines.torch_backend.translating import translate
-from polyvote.engines.trial import answers
+from polyvote.engines.validation import predict_members
 from polyvote.exchange.onnx_check import Embedded
 from polyvote.images.preprocessing import Preprocessing
 from polyvote.training.activations import ACTIVATIONS, replace_activations
@@ -65,8 +65,8 @@ def test_the_compiled_engine_matches_float32(tmp_path, device):
     paths = [exported(plain, tmp_path / "plain.onnx"), exported(mixed, tmp_path / "mixed.onnx")]
     bundle = bundle_of("both", paths, side=32)
     [plan] = ENGINES["torch", device].plans("fp32", cores=1, members=2)
-    exact = answers(bundle, Plan.reference(cores=1, members=1), PIXELS)
-    assert answers(bundle, plan, PIXELS) == pytest.approx(
+    exact = predict_members(bundle, Plan.reference(cores=1, members=1), PIXELS)
+    assert predict_members(bundle, plan, PIXELS) == pytest.approx(
         exact, abs=5e-3 if device == "cuda" else 1e-4
     )
     assert np.ptp(exact, axis=1).max(axis=1).min() > 1e-3  # each member tells the images apart
@@ -75,7 +75,7 @@ def test_the_compiled_engine_matches_float32(tmp_path, device):
 def test_an_operator_with_no_translation_is_refused_by_name(tmp_path):
     bundle = bundle_of("odd", [colour_model(tmp_path / "m.onnx", then=["Softsign"])])
     with pytest.raises(LoadError, match="no translation of Softsign"):
-        answers(bundle, *ENGINES["torch", "cpu"].plans("fp32", cores=1, members=1), PIXELS)
+        predict_members(bundle, *ENGINES["torch", "cpu"].plans("fp32", cores=1, members=1), PIXELS)
 
 
 @DEVICES

@@ -18,9 +18,8 @@ from polyvote.common.errors import EngineError
 from polyvote.common.files import hash_bytes, hash_file
 from polyvote.common.machine import usable_cores
 from polyvote.common.records import Reference
-from polyvote.engines import INT8, Plan
-from polyvote.engines.interface import machine_key
-from polyvote.engines.trial import answers, measure_parity
+from polyvote.engines import INT8, Plan, machine_key
+from polyvote.engines.validation import measure_parity, predict_members
 from polyvote.models.gate import COPIES, MAX_PROBES, MIN_IMAGES, augmented, changes
 from polyvote.models.graph import Graph
 from polyvote.models.manifest import Bundle, Manifest, Member
@@ -125,7 +124,7 @@ class _Builder:
         if precision == "int8":
             plan = plan.model_copy(update={"engine": INT8.name, "precision": precision})
             files = files | {old: files[new] for old, new in self.replaced.items()}
-        return answers(Bundle(manifest, files), plan, augmented(images, each * len(images)))
+        return predict_members(Bundle(manifest, files), plan, augmented(images, each * len(images)))
 
     def _make(self, member: Member, step: int) -> None:
         digest = member.sha256

@@ -15,9 +15,9 @@ from typing import Any
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from polyvote.common.cluster import divide
+from polyvote.common.cluster import resources_per_worker
 from polyvote.common.errors import ClusterError
-from polyvote.common.machine import allot
+from polyvote.common.machine import limit_resources
 from polyvote.common.options import Device
 from polyvote.training.checkpoints import Checkpoints, TrainedNetwork
 from polyvote.training.datasets.training_data import TrainingData
@@ -42,10 +42,10 @@ class RayExecutor:
     queues_tasks = True
 
     def __init__(self, resources: Resources, members: int, progress: Progress) -> None:
-        share = divide(
-            resources.device, members, cores=resources.ray_cores, least_bytes=_TASK_BYTES
+        share = resources_per_worker(
+            resources.device, members, cores=resources.ray_cores, min_memory_bytes=_TASK_BYTES
         )
-        self.workers = share.places
+        self.workers = share.capacity
         # A worker with a GPU decides for itself, since only it can tell whether the GPU works.
         self._worker = _Worker(resources.device if share.device == "cuda" else "cpu", share.cores)
         # By default, Ray ends a worker after each task that had a GPU, and PyTorch loads again.
@@ -143,7 +143,7 @@ class _Worker:
     cores: int
 
     def set_up(self) -> Hardware:
-        allot(min(self.cores, openmp_threads() or self.cores))
+        limit_resources(min(self.cores, openmp_threads() or self.cores))
         return set_up_hardware(self.device)
 
 

@@ -13,9 +13,6 @@ _ROOT = Path("/")
 _WINDOWS = sys.platform == "win32"
 _CAPABILITY_ATTRIBUTES = 75, 76  # major and minor, from <cuda.h>
 
-INPUT_BUFFERS = 2
-"""Input buffers of each size, so that one batch is uploaded while another runs."""
-
 
 class Gpu(NamedTuple):
     name: str

@@ -21,7 +21,7 @@ import numpy as np
 
 from polyvote.common.arrays import Pixels
 from polyvote.common.errors import EngineError, LoadError
-from polyvote.engines.gpu.devices import INPUT_BUFFERS, gpu_key, has_gpu_driver, visible_gpus
+from polyvote.engines.gpu.devices import gpu_key, has_gpu_driver, visible_gpus
 from polyvote.engines.interface import Engine, Inputs, MemberSpec, Output, Plan, Session
 from polyvote.images.preprocessing import Preprocessing
 
@@ -30,6 +30,7 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
+INPUT_BUFFERS = 2  # of each size, so that one batch is uploaded while another runs
 BATCH_SIZES = 1, 8, 32, 64
 _SMALL_BATCH = 8  # so few images leave most of a GPU idle anyway
 _MIN_FILL = 0.6

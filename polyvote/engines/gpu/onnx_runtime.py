@@ -10,8 +10,7 @@ import numpy as np
 
 from polyvote.common.errors import EngineError
 from polyvote.common.machine import Stopwatch
-from polyvote.engines.gpu.devices import INPUT_BUFFERS
-from polyvote.engines.gpu.engine import DeviceSession, GpuEngine, split_after_stem
+from polyvote.engines.gpu.engine import INPUT_BUFFERS, DeviceSession, GpuEngine, split_after_stem
 from polyvote.engines.interface import Inputs, MemberSpec, Output, Plan
 from polyvote.engines.onnx_runtime import OnnxRuntimeCpu, library, open_session
 from polyvote.images.preprocessing import Preprocessing

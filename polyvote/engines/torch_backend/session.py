@@ -10,7 +10,7 @@ import torch
 
 from polyvote.common.errors import EngineError
 from polyvote.common.machine import Stopwatch
-from polyvote.engines.gpu.devices import INPUT_BUFFERS
+from polyvote.engines.gpu.engine import INPUT_BUFFERS
 from polyvote.engines.interface import Inputs, MemberSpec, Output, Plan
 from polyvote.engines.torch_backend.translating import translate
 from polyvote.images.preprocessing import Preprocessing

@@ -19,7 +19,7 @@ from polyvote.common.options import EngineOptions
 from polyvote.common.records import Record
 from polyvote.engines import ENGINES, Engine, Plan, check_engine_name, machine_key
 from polyvote.engines.pool import MemberPool, Prepared
-from polyvote.engines.trial import ParityGate
+from polyvote.engines.validation import ParityGate
 from polyvote.models.gate import (
     LIMITS,
     MIN_IMAGES,
@@ -50,13 +50,13 @@ class Selection(Record):
     """False where the CPU won and a plan failed to run, which may not happen next time."""
 
 
-def choose_plan(
+def select_plan(
     bundle: Bundle,
     options: EngineOptions,
     home: Path,
     cache: Path | None = None,
     *,
-    afresh: bool = False,
+    refresh: bool = False,
 ) -> Selection:
     """The cached selection, or a new one. Engines may keep compiled members in `cache`."""
     check_engine_name(options.engine)
@@ -65,7 +65,7 @@ def choose_plan(
         plan = Plan.reference(cores=cores, members=len(bundle.manifest.members))
         return Selection(plan=plan, reason="it was asked for")
 
-    if not afresh and (cached := remembered_plan(bundle, options, home)):
+    if not refresh and (cached := cached_selection(bundle, options, home)):
         return cached
     selection = _benchmark_in_subprocess(bundle, options, cores, cache)
     # A read-only home costs only another benchmark.
@@ -77,7 +77,7 @@ def choose_plan(
     return selection
 
 
-def remembered_plan(bundle: Bundle, options: EngineOptions, home: Path) -> Selection | None:
+def cached_selection(bundle: Bundle, options: EngineOptions, home: Path) -> Selection | None:
     with contextlib.suppress(OSError, ValidationError):
         return Selection.model_validate_json(_cache_path(bundle, options, home).read_bytes())
     return None

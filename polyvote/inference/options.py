@@ -1,3 +1,0 @@
-"""`PredictOptions` now lives in `polyvote.common.options`."""
-
-from polyvote.common.options import PredictOptions as PredictOptions
