@@ -125,10 +125,10 @@ def read_manifest(row: VersionRow) -> Manifest:
         return Manifest.model_validate_json(row.manifest)
 
 
-def own_files(manifest: str) -> set[str]:
-    """Those that are no member's. Nothing is validated, so any version can still be deleted."""
+def own_files(manifest: str) -> tuple[str | None, str | None]:
+    """`fitted_from` and `groups`. Nothing is validated, so any version can still be deleted."""
     fields = json.loads(manifest)
-    return {digest for digest in (fields.get("fitted_from"), fields.get("groups")) if digest}
+    return fields.get("fitted_from"), fields.get("groups")
 
 
 def read_member(row: MemberRow) -> Member:

@@ -220,10 +220,12 @@ class Registry:
             version = queries.find_version(session, Reference(name, number))
             queries.move_alias(session, version, check_alias(alias), rollback=rollback)
 
+    def is_live(self, version: Manifest) -> bool:
+        return self.describe(version.name).aliases.get(LIVE) == version.version
+
     def promote(self, version: Manifest) -> None:
         """Make a version live, unless it is, or is no better than guessing."""
-        live = self.describe(version.name).aliases.get(LIVE)
-        if live != version.version and not version.guesses:
+        if not (self.is_live(version) or version.guesses):
             self.move_alias(version.name, LIVE, version.version)
 
     def remove_alias(self, name: str, alias: str) -> None:

@@ -58,6 +58,7 @@ class Storage:
         self, manifest: Manifest, probes: str | None, variants: Mapping[str, Variant]
     ) -> Bundle:
         paths = {digest: self.files.path(digest) for digest in manifest.digests}
+        paths |= {manifest.groups: self._probes.path(manifest.groups)} if manifest.groups else {}
         for variant in variants.values():
             paths |= {digest: store.path(digest) for store, digest in self._locate(variant)}
         return Bundle(manifest, paths, self._probes.path(probes) if probes else None, variants)
@@ -72,6 +73,7 @@ class Storage:
         stored = [(self.files, digest) for digest in bundle.manifest.digests]
         stored += [each for variant in bundle.variants.values() for each in self._locate(variant)]
         stored += [(self._probes, bundle.probes.name)] if bundle.probes else []
+        stored += [(self._probes, bundle.manifest.groups)] if bundle.manifest.groups else []
         missing = map_ahead(lambda each: each[0].needs_fetch(each[1]), stored)
         for store, digest in itertools.compress(stored, missing):
             try:
@@ -107,6 +109,8 @@ class Storage:
             self.files.put(bundle.files[digest], digest)
         for variant in bundle.variants.values():
             self.put_variant(variant, bundle.files)
+        if bundle.groups:
+            self._probes.put(bundle.groups, str(bundle.manifest.groups))
         if not (bundle.probes and bundle.probes.is_file()):
             return None
         self._probes.put(bundle.probes, digest := hash_file(bundle.probes))
@@ -121,7 +125,9 @@ class Storage:
     def mark_version_for_gc(self, session: Session, version: VersionRow) -> None:
         members = map(queries.read_member, version.members)
         self.files.mark_for_gc(digest for member in members for digest in member.digests)
-        self.files.mark_for_gc(queries.own_files(version.manifest))
+        fitted_from, groups = queries.own_files(version.manifest)
+        self.files.mark_for_gc(filter(None, [fitted_from]))
+        self._mark_probes_for_gc(session, groups)
         self._mark_probes_for_gc(session, version.probes)
         self.mark_variants_for_gc(session, version)
 
@@ -199,9 +205,13 @@ class Storage:
             variants = [queries.read_variant(row) for row in session.scalars(select(VariantRow))]
             used = {digest for member in queries.all_members(session) for digest in member.digests}
             used |= {digest for variant in variants for digest in variant.files.values()}
-            used = used.union(*map(queries.own_files, session.scalars(select(VersionRow.manifest))))
-            images = [*session.scalars(select(VersionRow.probes)), *(v.probes for v in variants)]
-        return used | {digest for digest in images if digest and probes}
+            lists = [
+                queries.own_files(text) for text in session.scalars(select(VersionRow.manifest))
+            ]
+            private = [*session.scalars(select(VersionRow.probes)), *(v.probes for v in variants)]
+        used |= {fitted_from for fitted_from, _ in lists if fitted_from}
+        private += [groups for _, groups in lists]
+        return used | {digest for digest in private if digest and probes}
 
 
 _MARGIN_BYTES = 1 << 17

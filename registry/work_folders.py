@@ -18,7 +18,7 @@ from filelock import FileLock
 _RUN = re.compile(r"(.+)-[0-9a-f]{12}")
 # Earlier releases worked in the home's own tmp* folders, and locked nothing.
 _UNLOCKED_SCRATCH = re.compile(r"tmp[a-z0-9_]{8}")
-_SCRATCH_FILE = re.compile(r"[0-9a-f]{64}|check|probes|.+\.(onnx|npy|partial)")
+_SCRATCH_FILE = re.compile(r"[0-9a-f]{64}|check|probes")
 _ABANDONED_AFTER_S = 24 * 3600
 
 
@@ -95,5 +95,5 @@ def _is_old_scratch(folder: Path) -> bool:
         return False
     paths = list(folder.rglob("*"))
     changed = max(path.lstat().st_mtime for path in (folder, *paths))
-    ours = all(path.is_dir() or _SCRATCH_FILE.fullmatch(path.name) for path in paths)
+    ours = bool(paths) and all(_SCRATCH_FILE.fullmatch(path.name) for path in paths)
     return ours and time.time() - changed > _ABANDONED_AFTER_S

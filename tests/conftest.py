@@ -1,8 +1,10 @@
 import json
 import os
+import pkgutil
 import sys
 from dataclasses import dataclass
 
+import coverage
 import pytest
 from hypothesis import settings
 
@@ -29,6 +31,29 @@ def home(tmp_path_factory, monkeypatch):
     folder = tmp_path_factory.mktemp("home")
     monkeypatch.setenv("POLYVOTE_HOME", str(folder))
     return folder
+
+
+@pytest.fixture(autouse=True, scope="session")
+def export_without_coverage():
+    """The exporter is millions of calls in libraries, which coverage's tracer makes twice as slow."""
+    if not (measuring := coverage.Coverage.current()) or "torch" not in sys.modules:
+        yield
+        return
+
+    def untraced(function):
+        def call(*arguments, **keywords):
+            measuring.stop()
+            try:
+                return function(*arguments, **keywords)
+            finally:
+                measuring.start()
+
+        return call
+
+    with pytest.MonkeyPatch.context() as patch:
+        for name in ("torch.onnx.export", "onnxscript.optimizer.optimize"):
+            patch.setattr(name, untraced(pkgutil.resolve_name(name)))
+        yield
 
 
 @pytest.fixture

@@ -65,6 +65,7 @@ def training_record(
         precision=trainer.hardware.precision,
         seconds=round(seconds, 1),
         skipped_labels=trainer.data.dataset.skipped_labels,
+        skipped_files=trainer.data.dataset.skipped_files,
     )
 
 

@@ -115,11 +115,18 @@ def score_holdout(
             left_out["skipped"] += 1
         else:
             rows.append(row)
-    if not rows and left_out:
+    if (
+        not rows
+        and left_out
+        and len(scores.failures) <= (training.skipped_files if training else 0)
+    ):
         raise NothingLeftError(ensemble.manifest, left_out, scores.failures)
     if not rows:
         first = scores.failures[0]
-        raise DataError(f"no image could be read; {first.filename}: {first.error.message}")
+        raise DataError(
+            f"none of the {len(scores.failures):,} new image(s) could be read; the first is "
+            f"{first.filename}: {first.error.message}"
+        )
     scores = scores.only(rows)
     return Holdout(scores, [wanted[position] for position in scores.positions], dict(left_out))
 

@@ -9,13 +9,13 @@ import numpy as np
 
 from polyvote.common.arrays import Pixels
 from polyvote.common.options import EngineOptions, Mode
-from polyvote.common.records import Record, Reference
+from polyvote.common.records import LIVE, Record, Reference
 from polyvote.ensembling.calibration import MOST_CHECK_IMAGES
 from polyvote.evaluation.pruning import Size, members_to_keep, rank_sizes
 from polyvote.inference.ensemble import Ensemble
 from polyvote.inference.replies import Failure
 from polyvote.models.fitting import LabelledOutputs, fit_version
-from polyvote.models.gate import choose_probes, save_probes
+from polyvote.models.gate import MIN_IMAGES, choose_probes, load_probes, save_probes
 from polyvote.models.manifest import Bundle, Manifest
 from polyvote.models.provenance import Provenance
 from polyvote.models.variants import Variant
@@ -64,7 +64,7 @@ def optimize_version(
     with Ensemble(bundle, options, registry.home) as ensemble:
         known = registry.placements(reference.name)
         held_out = gather_refit_data(ensemble, used.learned, data, known, progress)
-    sizes, manifest = _refit(source, held_out, wanted)
+    sizes, manifest = _refit(bundle, held_out, wanted)
     made, variant = None, None
     if manifest is not source:
         # Earlier tuning images may have chosen the members.
@@ -74,7 +74,8 @@ def optimize_version(
         versions = [each for each in (made, source) if each and each.members == manifest.members]
         tuning, check = (_probes(held_out, part) for part in SET_ASIDE)
         variant = attach_int8(registry, versions, tuning, check, progress)
-    if wanted.promote:
+    # What was live at the start needs no promotion, which would undo any that came meanwhile.
+    if wanted.promote and (made or reference.target != LIVE):
         registry.promote(made or source)
     return OptimizeResult(
         source=source.reference,
@@ -107,9 +108,10 @@ def _register(
 
 
 def _refit(
-    source: Manifest, held_out: RefitData, wanted: OptimizeOptions
+    bundle: Bundle, held_out: RefitData, wanted: OptimizeOptions
 ) -> tuple[list[Size], Manifest]:
-    """The best ensemble of each size, and the version to make: `source` if none is needed."""
+    """The best ensemble of each size, and the version to make: its own if none is needed."""
+    source = bundle.manifest
     budget_ms, mode, parts = (
         wanted.budget_ms or math.inf,
         wanted.mode or source.mode,
@@ -122,6 +124,8 @@ def _refit(
     kept = [index for index, name in enumerate(source.member_names) if name in names]
     checked_on = len(source.calibration.truths) if source.calibration else 0
     more_to_learn = min(len(parts["check"].targets), MOST_CHECK_IMAGES) > checked_on
+    images = sum(len(part.targets) for part in parts.values())
+    more_to_learn |= len(load_probes(bundle.probes)) < MIN_IMAGES <= images
     if source.fitted and not more_to_learn and (len(kept), mode) == (len(sizes), source.mode):
         return sizes, source
     members = tuple(source.members[index] for index in kept)

@@ -184,7 +184,7 @@ def _add_int8(
             progress.note(f"Variant {variant}.")
     except BaseException:
         name = manifest.reference
-        if registry.describe(manifest.name).aliases.get("live") == manifest.version:
+        if registry.is_live(manifest):
             status = "It is live, as the first version of its name"
         else:
             status = f"It was not promoted; to serve it, run `polyvote ensembles promote {name}`"

@@ -1,6 +1,6 @@
 """`polyvote.load` and `polyvote.evaluate`: using and measuring a registered version."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol, cast
@@ -14,6 +14,7 @@ from polyvote.common.options import JSON_ONLY, EngineOptions, PredictOptions, se
 if TYPE_CHECKING:
     from polyvote.evaluation.results import Evaluation
     from polyvote.inference.ensemble import Ensemble
+    from polyvote.inference.replies import Failure
     from polyvote.models.manifest import Bundle
 
 REPORT = "Also write a report, as one HTML page."
@@ -103,10 +104,17 @@ def run_evaluation(name: str, data: Path, options: EvaluateOptions) -> "Evaluati
     if result.left_out:
         say(holdout.describe_left_out(found.left_out))
     warn_of_unrecorded(result.unrecorded_members)
-    if bundle.manifest.calibration and not used.fitted.hashes:
-        say("This version does not record what it was calibrated on, so that cannot be left out.")
-    for failure in result.failures:
-        say(f"Left out {failure.filename}: {failure.error.message}")
+    if bundle.manifest.fusion.weights and not bundle.manifest.fitted_from:
+        say(
+            "This version does not list the images that it was tuned and calibrated on. Those of "
+            "`train` are left out, but any that `optimize` was given may make the figures too good."
+        )
+    if any(sample.group for sample in found.samples) and not bundle.groups:
+        say(
+            "This copy of the version lacks its training groups' names. A group is left out only "
+            "if these images include one that it used; any other makes the figures too good."
+        )
+    report_failures(result.failures)
     if options.report:
         from polyvote.app.reports import write_report
 
@@ -131,3 +139,8 @@ def warn_of_unrecorded(members: int) -> None:
             f"{members} imported member(s) do not record what they learned from, so their training "
             "images cannot be left out. Any that are among these make the figures too good."
         )
+
+
+def report_failures(failures: "Iterable[Failure]") -> None:
+    for failure in failures:
+        say(f"Left out {failure.filename}: {failure.error.message}")

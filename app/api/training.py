@@ -112,7 +112,7 @@ def run_training(data: Path, name: str, options: TrainOptions) -> TrainResult:
     )
     with ProgressDisplay() as progress:
         manifest = pipeline.train(job, registry, progress)
-    return TrainResult(manifest, registry.describe(name).aliases.get("live") == manifest.version)
+    return TrainResult(manifest, registry.is_live(manifest))
 
 
 def require_training() -> None:

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Annotated
 
-from polyvote.app.api.evaluation import EvaluateOptions, run_evaluation
+from polyvote.app.api.evaluation import EvaluateOptions, report_failures, run_evaluation
 from polyvote.app.cli.flags import Data, Json, Version
 from polyvote.app.cli.output import print_json, print_metrics
 from polyvote.app.progress import say
@@ -32,6 +32,7 @@ def evaluate(
 def _report_nothing(nothing: "NothingLeftError", as_json: bool) -> None:
     """The training folder itself is no mistake, but it gives no figure."""
     say(f"There is nothing to measure: {nothing} Give new images for a new figure.")
+    report_failures(nothing.failures)
     manifest, left_out = nothing.manifest, nothing.left_out
     if as_json:
         about = {"ensemble": manifest.name, "version": manifest.version}

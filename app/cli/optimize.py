@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from polyvote.app.api.evaluation import warn_of_unrecorded
+from polyvote.app.api.evaluation import report_failures, warn_of_unrecorded
 from polyvote.app.api.training import refuse_guessing
 from polyvote.app.cli.flags import Json, Promote, Version
 from polyvote.app.cli.output import print_json, print_table, report_new_version
@@ -56,18 +56,20 @@ def optimize(
         f"the check, and left out {result.left_out:,} that a member may know."
     )
     warn_of_unrecorded(result.unrecorded_members)
-    for failure in result.failures:
-        say(f"Left out {failure.filename}: {failure.error.message}")
+    report_failures(result.failures)
     if as_json:
         print_json(result)
+    else:
+        _print_sizes(result.sizes)
+        if result.variant:
+            print(f"Variant {result.variant}.")
         if result.new_version:
-            refuse_guessing(result.new_version)
-        return
-    _print_sizes(result.sizes)
-    if result.variant:
-        print(f"Variant {result.variant}.")
-    if result.new_version:
-        report_new_version(registry, result.new_version, as_json=False)
+            report_new_version(registry, result.new_version, as_json=False)
+        else:
+            print(f"{result.source} needs no new version.")
+    if result.new_version or promote:
+        source = registry.look_up(Reference.parse(result.source)).bundle.manifest
+        refuse_guessing(result.new_version or source)
 
 
 def _print_sizes(sizes: "list[Size]") -> None:

@@ -34,7 +34,7 @@ def print_metrics(subject: str, metrics: "Metrics") -> None:
 
 
 def report_new_version(registry: "Registry", manifest: "Manifest", as_json: bool) -> None:
-    live = registry.describe(manifest.name).aliases.get("live") == manifest.version
+    live = registry.is_live(manifest)
     promotion = f"run `polyvote ensembles promote {manifest.reference}`"
     if as_json:
         print_json(dict(manifest) | {"live": live})

@@ -57,7 +57,7 @@ def predict(
             rest = postprocessor.reply([], ensemble.runtime, timing)
             print("]," + rest.model_dump_json(exclude={"predictions"}).removeprefix("{"))
         elif as_csv:
-            write_csv(sys.stdout, results(), bundle.manifest.labels)
+            write_csv(sys.stdout, results(), ensemble.manifest.labels)
         else:
             _print_lines(results())
     if failed:

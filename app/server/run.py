@@ -14,6 +14,7 @@ from polyvote.app.server.application import create_app
 from polyvote.app.server.monitoring import configure_logging
 from polyvote.app.server.service import Service
 from polyvote.app.settings import Limits, ServerSettings
+from polyvote.common.errors import ConflictError
 from polyvote.common.options import EngineOptions
 from polyvote.common.records import Reference
 from polyvote.engines import REFERENCE, check_engine_name
@@ -66,7 +67,11 @@ def run_server(
 
 def open_port(host: str, port: int, backlog: int | None = None) -> socket.socket:
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
-    return socket.create_server((host, port), family=family, backlog=backlog)
+    try:
+        return socket.create_server((host, port), family=family, backlog=backlog)
+    except OSError as error:
+        advice = "choose another --port or --host"
+        raise ConflictError(f"cannot listen on port {port}: {error.strerror}; {advice}") from error
 
 
 def announce(host: str, port: int) -> None:

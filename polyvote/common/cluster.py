@@ -70,6 +70,7 @@ def private_environment(folder: Path) -> dict[str, str]:
         "HOME": str(folder),
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on every system, it means loopback only
+        "RAY_worker_niceness": "0",  # at Ray's 15, any busy program starves the workers
         "RAY_AUTH_MODE": "token",
         "RAY_AUTH_TOKEN": secrets.token_hex(32),
     }

@@ -131,7 +131,10 @@ def benchmark_engines(
     probes = load_probes(bundle.probes)
     plans, notes = _candidates(bundle, options, cores, len(probes))
     throughput, failures = _time_plans(bundle, plans, cache)
-    notes, all_ran = list(dict.fromkeys(notes + failures)), not failures
+    notes, all_ran = (
+        [*dict.fromkeys(notes), *dict.fromkeys(" ".join(each.split()) for each in failures)],
+        not failures,
+    )
     reference = Plan.reference(cores=cores, members=len(bundle.manifest.members))
     gate, rejected = ParityGate(bundle, probes, reference, cache), set()
 

@@ -21,15 +21,13 @@ from polyvote.common.concurrency import CrashError, run_isolated
 from polyvote.common.errors import DamagedFileError, EngineError, LoadError
 from polyvote.common.files import hash_file
 from polyvote.common.records import Record
-from polyvote.engines import ENGINES, Plan, machine_key
+from polyvote.engines import ENGINES, INT8, Plan, machine_key
 from polyvote.engines.pool import MemberPool
 from polyvote.images.preprocessing import Preprocessing
 from polyvote.models.gate import (
     COPIES,
-    MAX_MEMBER_CHANGE,
     Parity,
     augmented,
-    changes,
     synthetic_probes,
 )
 from polyvote.models.manifest import Bundle, Manifest, Member
@@ -61,7 +59,7 @@ class ParityGate:
 
     def _check_variant(self, plan: Plan, variant: Variant) -> Parity:
         """Integer kernels differ between processors, so each kind must pass the gate itself."""
-        passed = variant.passed_on(machine_key())
+        passed = variant.passed_on(machine_key()) and plan.engine == INT8.name
         if passed and not self._bundle.has_all_probes:
             return variant.parity
         try:
@@ -73,7 +71,7 @@ class ParityGate:
             # It passed with the builder's threads. A few images show a fault that others bring out.
             found = predict_members(self._bundle, plan, images[-_SPOT_CHECK_IMAGES:], self._cache)
             before = expected[:, : len(images)][:, -_SPOT_CHECK_IMAGES:]
-            if changes(before, found).mean(axis=1).max() <= MAX_MEMBER_CHANGE:
+            if measure_parity(self._bundle.manifest, before, found).passes:
                 return variant.parity
         return self._compare(plan, list(images), expected)
 

@@ -34,7 +34,7 @@ class ReportData:
     rules: Mapping[str, Fused]  # with every member, and uncalibrated
     costs: NDArray[np.float64]  # of each member
     cost_unit: str
-    surely_unseen: bool = True  # False where members do not record what they learned from
+    provenance_known: bool = True  # False where members do not record what they learned from
 
 
 class Sets(Record):
@@ -136,5 +136,5 @@ def gather_report_data(
         rules=rules,
         costs=scores.costs_ms,
         cost_unit="ms an image",
-        surely_unseen=not manifest.unrecorded_members,
+        provenance_known=not manifest.unrecorded_members,
     )

@@ -50,11 +50,13 @@ def write_export(bundle: Bundle, folder: Path, *, probes: bool = False) -> None:
     """Fill a new or empty folder. The manifest comes last, so half an export never loads."""
     _require_empty(folder)
     bundle.verify()
+    bundle.verify_provenance()
     if probes and not bundle.has_all_probes:
         raise NotFoundError(f"cannot export {bundle.manifest.reference} whole: {PROBES_ELSEWHERE}")
     if variant := bundle.variants.get("int8") if probes else None:
         bundle.verify_variant(variant.precision)
-    manifest = bundle.manifest if probes else bundle.manifest.model_copy(update={"groups": None})
+    groups = bundle.manifest.groups if probes and bundle.groups else None
+    manifest = bundle.manifest.model_copy(update={"groups": groups})
     sources = {place: bundle.files[d] for place, d in _layout(manifest, variant).items()}
     if probes and bundle.probes:
         sources[_PROBES] = bundle.probes

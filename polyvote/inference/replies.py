@@ -49,18 +49,18 @@ class Explanation(BaseModel):
 
 
 class Prediction(BaseModel):
-    filename: str
-    label: str
+    filename: str = Field(description="As it was given.")
+    label: str = Field(description="The answer.")
     confidence: float = Field(description="The probability of `label`. Never a share of votes.")
     agreement: float = Field(description="The share of members that voted for `label`.")
-    probabilities: dict[str, float]
-    votes: list[Vote]
+    probabilities: dict[str, float] = Field(description="By label.")
+    votes: list[Vote] = Field(description="Each member's own answer.")
     stopped_early: bool = Field(description="Whether adaptive mode skipped some members.")
-    uncertainty: Uncertainty
+    uncertainty: Uncertainty = Field(description="How unsure the ensemble is, and why.")
     prediction_set: list[str] | None = Field(
         description="Starts with `label`, and holds the true one at the reply's coverage, if any."
     )
-    needs_review: bool
+    needs_review: bool = Field(description="Whether a person should check this answer.")
     explanation: Explanation | None = Field(None, exclude_if=operator.not_)
     preview: str | None = Field(None, exclude_if=operator.not_, description="A PNG's data URL.")
 
@@ -134,7 +134,7 @@ class Predictions(list[Prediction | Failure]):
 
 
 class CalibrationStatus(BaseModel):
-    calibrated: bool
+    calibrated: bool = Field(description="Whether the probabilities were calibrated.")
     coverage: float | None = Field(description="That of the prediction sets, if there are any.")
     note: str | None = Field(description="Why there are none.")
 
@@ -168,11 +168,13 @@ class Timing(BaseModel):
 
 
 class PredictReply(BaseModel):
-    ensemble: str
-    version: int
-    fusion: str
-    mode: Mode
-    calibration: CalibrationStatus
-    runtime: Runtime
+    ensemble: str = Field(description="Its name.")
+    version: int = Field(description="The version that answered.")
+    fusion: str = Field(description="The fusion rule that was used.")
+    mode: Mode = Field(description="Whether every member voted, or only as many as were needed.")
+    calibration: CalibrationStatus = Field(
+        description="What the probabilities and the sets promise."
+    )
+    runtime: Runtime = Field(description="What ran the members.")
     predictions: list[Prediction | Failure] = Field(description="In the order of the upload.")
-    timing_ms: Timing
+    timing_ms: Timing = Field(description="Where the time went.")

@@ -77,6 +77,8 @@ class TrainingRecord(Record):
     seconds: float
     skipped_labels: tuple[str, ...] = ()
     """The data set's classes that were left out, as too small to learn."""
+    skipped_files: int = 0
+    """How many of its files could not be read."""
 
 
 class Manifest(Record):
@@ -201,7 +203,8 @@ class Manifest(Record):
 
     @property
     def digests(self) -> set[str]:
-        own = {digest for digest in (self.fitted_from, self.groups) if digest}
+        """Of all its files but the private ones."""
+        own = {self.fitted_from} if self.fitted_from else set()
         return own.union(*(member.digests for member in self.members))
 
     @property
@@ -231,8 +234,19 @@ class Bundle:
         """Raise `DamagedFileError`, naming every file that is not what the manifest says."""
         members = reversed(self.manifest.members)
         owners = {digest: f"member {m.name}" for m in members for digest in m.digests}
-        owners |= dict.fromkeys(self.manifest.digests - owners.keys(), "its lists of images")
         self._verify(owners, "Import a good copy, or train again.")
+
+    def verify_provenance(self) -> None:
+        """Serving never reads these lists. The group names may be on another machine."""
+        groups = self.manifest.groups if self.groups else None
+        digests = filter(None, (self.manifest.fitted_from, groups))
+        self._verify(dict.fromkeys(digests, "its lists of images"), "Import a good copy.")
+
+    @property
+    def groups(self) -> Path | None:
+        """The file of group names, if it is on this machine. It is as private as the probes."""
+        path = self.files.get(self.manifest.groups or "")
+        return path if path and path.is_file() else None
 
     def verify_variant(self, precision: str, *, probes: bool = True) -> None:
         if variant := self.variants.get(precision):

@@ -40,9 +40,10 @@ class Provenance:
             paths = (files[digest] for digest in set(digests) if digest)
             return frozenset(line for path in paths for line in path.read_text().split())
 
+        bundle.verify_provenance()
         groups = _Groups()
-        if manifest.groups:
-            groups = _Groups.model_validate_json(files[manifest.groups].read_bytes())
+        if bundle.groups:
+            groups = _Groups.model_validate_json(bundle.groups.read_bytes())
         learned = listed(*(member.learned_from for member in manifest.members))
         return cls(
             Used(learned, frozenset(groups.learned)),

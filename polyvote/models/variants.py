@@ -37,7 +37,7 @@ class Variant(Record):
         return self.checked_on == machine and self.parity.passes
 
     def __str__(self) -> str:
-        verdict = "passed" if self.files else "failed its gate, and is not served"
+        verdict = "passed" if self.files else "failed its gate, and was discarded"
         return f"{self.precision} ({self.method}) {verdict}: {self.parity}"
 
 

@@ -11,7 +11,7 @@ from polyvote.common.files import hash_file
 from polyvote.common.options import EngineOptions
 from polyvote.common.records import Reference
 from polyvote.engines.selection import select_plan
-from polyvote.models.gate import MAX_MEAN_CHANGE
+from polyvote.models.gate import load_probes
 from polyvote.models.variants import load_check, save_check
 from tests.support.models import (
     RED,
@@ -107,15 +107,48 @@ def test_a_variant_that_fails_is_recorded_and_never_served(cli, registry, data, 
     assert "failed its gate" in cli("predict", "c", data, "--precision", "int8", fails=True).err
 
 
+def spoil_ranges(graph, stats):
+    stats.update({name: each.scaled(np.float32(1000)) for name, each in stats.items()})
+
+
+def test_an_earlier_variant_that_fails_on_new_images_is_dropped(
+    cli, register, registry, data, monkeypatch
+):
+    register(3)
+    cli("optimize", "c", "--data", data, "--promote")
+    monkeypatch.setattr("polyvote.models.gate.MAX_MEAN_CHANGE", 1e-9)
+    cli("optimize", "c", "--data", data)
+    assert not registry.resolve(Reference("c")).bundle.variants["int8"].files
+
+
+def test_an_imported_export_gets_probes_and_a_promotion_meanwhile_stands(
+    cli, register, registry, data, tmp_path, monkeypatch
+):
+    register(3)
+    cli("optimize", "c", "--data", data, "--no-int8")
+    cli("export", "c@2", "-o", tmp_path / "out")
+    cli("import", "d", tmp_path / "out")
+    cli("optimize", "d", "--data", data, "--no-int8", "--promote")
+    assert len(load_probes(registry.resolve(Reference("d")).bundle.probes)) == 100
+
+    def someone_rolls_back(*_):
+        registry.move_alias("d", "live", 1)
+
+    monkeypatch.setattr("polyvote.training.optimize.attach_int8", someone_rolls_back)
+    assert "d@2 needs no new version" in cli("optimize", "d", "--data", data, "--promote").out
+    assert registry.describe("d").aliases == {"live": 1}
+
+
 def test_a_failure_keeps_the_variant_that_passed_and_damage_falls_back(
     cli, register, registry, data, home, monkeypatch
 ):
     register(3, 4)
     cli("optimize", "c", "--data", data, "--promote")
     passed = registry.resolve(Reference("c")).bundle.variants
-    monkeypatch.setattr("polyvote.models.gate.MAX_MEAN_CHANGE", 1e-9)
-    assert "failed its gate" in cli("optimize", "c", "--data", data).out
-    monkeypatch.setattr("polyvote.models.gate.MAX_MEAN_CHANGE", MAX_MEAN_CHANGE)
+    with monkeypatch.context() as patch:
+        patch.setattr("polyvote.training.quantising.variant.equalise", spoil_ranges)
+        printed = cli("optimize", "c", "--data", data)
+    assert ("failed its gate" in printed.out, "c@2 keeps it" in printed.err) == (True, True)
     assert registry.resolve(Reference("c")).bundle.variants == passed
 
     bundle, options = registry.resolve(Reference("c")).bundle, EngineOptions()
@@ -191,4 +224,6 @@ def test_neither_an_interruption_nor_a_useless_version_is_promoted(
     registry.add_version(bundle_of("c", [colour_model(tmp_path / "wrong.onnx", 3, (1, 2, 0))]))
     printed = cli("optimize", "c@3", "--data", data, "--promote", "--no-int8", "--json", fails=True)
     assert "c@4 is no better than guessing" in printed.err
+    again = cli("optimize", "c@4", "--data", data, "--promote", "--no-int8", fails=True)
+    assert "c@4 is no better than guessing" in again.err
     assert registry.describe("c").aliases == {"live": 1}

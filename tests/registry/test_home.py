@@ -63,7 +63,11 @@ def test_scratch_of_a_killed_process_is_removed_and_that_of_a_living_one_kept(re
 
 
 def test_an_earlier_releases_scratch_goes_once_it_is_clearly_abandoned(home):
-    kinds = {"tmp_old_int": ("a" * 64, 2), "tmp_new_int": ("check", 0), "tmp_foreign": ("cv", 2)}
+    kinds = {
+        "tmp_old_int": ("a" * 64, 2),
+        "tmp_new_int": ("check", 0),
+        "tmp_foreign": ("mine.onnx", 2),
+    }
     for name, (content, days) in kinds.items():
         (home / name).mkdir()
         (home / name / content).touch()

@@ -29,6 +29,7 @@ def test_nothing_that_was_learned_or_fitted_is_scored_nor_its_patients(
     later = write_table(tmp_path / "u.csv", new, lambda n: f"patient{n % 10 + 15}")
     assert evaluate("tints", later) == (15, {"same_group": 15})
 
+    assert not [f for f in home.glob("store/*") if b"patient1" in f.read_bytes()]  # it is shared
     cli("export", "tints", "-o", tmp_path / "out")
     assert not [f for f in (tmp_path / "out").rglob("*.*") if b"patient1" in f.read_bytes()]
     assert not (tmp_path / "out" / "private").exists()
@@ -47,7 +48,7 @@ def test_nothing_that_was_learned_or_fitted_is_scored_nor_its_patients(
     assert evaluate("tints@3", data) == (0, {"learned": 48, "fitted": 42})
     for name in ("tints", "copy"):
         cli("ensembles", "delete", name, "--force")
-    assert not list(home.glob("store/*"))
+    assert not [*home.glob("store/*"), *home.glob("probes/*")]
 
 
 def test_a_folder_that_needed_skip_bad_can_be_evaluated_and_optimized(train, cli, data, tmp_path):
@@ -63,5 +64,8 @@ def test_a_folder_that_needed_skip_bad_can_be_evaluated_and_optimized(train, cli
     assert "on its check split" in cli("evaluate", "tints", data, *REFERENCE).out
     refitted = cli("optimize", "tints", "--data", data, "--no-int8", "--json").json()
     assert refitted["images"] == {"tuning": 6, "check": 6}
+    (late := data / "2" / "late.png").write_bytes(b"no image either")
+    assert "could be read" in cli("evaluate", "tints", data, *REFERENCE, fails=True).err
+    late.unlink()
     (data / "rare").rename(data / "other")
     assert "['other']" in cli("evaluate", "tints", data, *REFERENCE, fails=True).err

@@ -61,7 +61,9 @@ def test_a_bad_recipe_file_is_explained(tmp_path, text, complaint):
 
 
 def test_stocda_pep_trains_and_serves_under_every_rule(train, data, home):
-    manifest = train(data, "--recipe", "stocda-pep", "--copies", 1, members=5, epochs=1).json()
+    quick_to_export = "--activations", "relu,prelu,swish"
+    flags = "--recipe", "stocda-pep", "--copies", 1, *quick_to_export
+    manifest = train(data, *flags, members=5, epochs=1).json()
     details = [member["details"] for member in manifest["members"]]
     assert [each["perturbation"] for each in details[1::2]] == [
         "dcta",

@@ -39,12 +39,14 @@ class Dataset:
         preprocessing: Preprocessing,
         notes: list[str],
         listed_labels: set[str],
+        skipped_files: int,
     ) -> None:
         self.samples = [image.sample for image in images]
         self.file_hashes = [image.file_hash for image in images]
         self.pixel_hashes = [image.pixel_hash for image in images]
         self.parts = list(parts)
         self.labels = tuple(sorted({sample.label for sample in self.samples}))
+        self.skipped_files = skipped_files
         self.skipped_labels = tuple(sorted(listed_labels - set(self.labels)))
         target_of = {label: target for target, label in enumerate(self.labels)}
         self.targets = np.array([target_of[sample.label] for sample in self.samples], np.int64)
@@ -121,7 +123,7 @@ def prepare(
         parts = assign_parts(images, known)
         on_failure.pop_all()
     notes = [*listing.notes, *left_out, *_split_notes(images, parts, known), *_range_notes(fitted)]
-    return Dataset(images, parts, cache, fitted, notes, labels)
+    return Dataset(images, parts, cache, fitted, notes, labels, len(bad_files))
 
 
 def _range_notes(fitted: Preprocessing) -> Iterator[str]:

@@ -14,7 +14,7 @@ import numpy as np
 import onnx
 
 from polyvote.common.arrays import Pixels, Probabilities
-from polyvote.common.errors import EngineError
+from polyvote.common.errors import DamagedFileError, EngineError
 from polyvote.common.files import hash_bytes, hash_file
 from polyvote.common.machine import usable_cores
 from polyvote.common.records import Reference
@@ -99,9 +99,9 @@ class _Builder:
         )
         while time.monotonic() < deadline:
             parity = measure_parity(self._manifest, expected, found)
-            progress.note(
-                f"On the tuning split, int8 differs from float32 by {parity.mean_change:.4f} on "
-                f"average and {parity.worst_change:.3f} at worst."
+            detail = f"worst change {parity.worst_change:.3f}"
+            progress.update(
+                "Tuning int8", sum(self._steps.values()), len(METHODS) * len(members), detail
             )
             # With over half of the members in floating point, little speed would be left to gain.
             last = len(METHODS) - (2 * (len(self.replaced) - 1) < len(self._steps))
@@ -118,13 +118,9 @@ class _Builder:
             found[changed] = self.run(alone, "int8", self._tuning, _TUNING_COPIES)
 
     def run(self, manifest: Manifest, precision: str, images: Pixels, each: int) -> Probabilities:
-        """The members' answers on `each` augmented copies of every image."""
-        plan = Plan.reference(cores=usable_cores(), members=usable_cores())
-        files = self.files
-        if precision == "int8":
-            plan = plan.model_copy(update={"engine": INT8.name, "precision": precision})
-            files = files | {old: files[new] for old, new in self.replaced.items()}
-        return predict_members(Bundle(manifest, files), plan, augmented(images, each * len(images)))
+        replaced = self.replaced if precision == "int8" else {}
+        files = self.files | {old: self.files[new] for old, new in replaced.items()}
+        return _run(Bundle(manifest, files), precision, images, each)
 
     def _make(self, member: Member, step: int) -> None:
         digest = member.sha256
@@ -168,7 +164,30 @@ def attach_int8(
             progress.note(f"No int8 variant was built: {error}.")
             return None
         for stored in (first, *others):
-            had = stored.bundle.variants.get(variant.precision)
-            if variant.files or not (had and had.files):  # a failure never replaces a pass
+            if not variant.files and _earlier_one_passes(stored.bundle, check):
+                reference = stored.bundle.manifest.reference
+                progress.note(
+                    f"The earlier int8 variant passes on these images; {reference} keeps it."
+                )
+            else:
                 registry.attach(stored.id, variant if stored is first else variant.unchecked, files)
     return variant
+
+
+def _earlier_one_passes(bundle: Bundle, check: Pixels) -> bool:
+    if not ((earlier := bundle.variants.get("int8")) and earlier.files):
+        return False
+    try:
+        bundle.verify_variant("int8", probes=False)
+    except DamagedFileError:
+        return False
+    expected, found = (_run(bundle, precision, check, COPIES) for precision in ("fp32", "int8"))
+    return measure_parity(bundle.manifest, expected, found).passes
+
+
+def _run(bundle: Bundle, precision: str, images: Pixels, copies: int) -> Probabilities:
+    """The members' answers on that many augmented copies of every image."""
+    plan = Plan.reference(cores=usable_cores(), members=usable_cores())
+    if precision == "int8":
+        plan = plan.model_copy(update={"engine": INT8.name, "precision": precision})
+    return predict_members(bundle, plan, augmented(images, copies * len(images)))
