@@ -35,7 +35,7 @@ def home(tmp_path_factory, monkeypatch):
 
 @pytest.fixture(autouse=True, scope="session")
 def export_without_coverage():
-    """The exporter is millions of calls in libraries, which coverage's tracer makes twice as slow."""
+    """The exporter is millions of library calls, which coverage's tracer makes far slower."""
     if not (measuring := coverage.Coverage.current()) or "torch" not in sys.modules:
         yield
         return
@@ -51,7 +51,7 @@ def export_without_coverage():
         return call
 
     with pytest.MonkeyPatch.context() as patch:
-        for name in ("torch.onnx.export", "onnxscript.optimizer.optimize"):
+        for name in ("torch.export.export", "torch.onnx.export", "onnxscript.optimizer.optimize"):
             patch.setattr(name, untraced(pkgutil.resolve_name(name)))
         yield
 
