@@ -1,6 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
-PIP := $(BIN)/pip install --quiet --constraint constraints.txt
+PIP := $(BIN)/pip install --quiet --no-compile --constraint constraints.txt
+# pip would compile on one core, and the libraries' own tests too. Some files are only templates.
+COMPILE := -$(BIN)/python -m compileall -qq -j 0 -x '/tests?/' .venv/lib
 
 .PHONY: install install-dev test lint pytest demo docs benchmark format
 
@@ -12,10 +14,12 @@ $(BIN)/pip:
 
 .venv/installed: pyproject.toml constraints.txt | $(BIN)/pip
 	$(PIP) --editable ".[cpu,train]"
+	$(COMPILE)
 	touch $@
 
 .venv/installed-dev: pyproject.toml constraints.txt | $(BIN)/pip
 	$(PIP) --editable ".[cpu,train,ray,postgres,s3,dev]"
+	$(COMPILE)
 	touch $@ .venv/installed
 
 test: install-dev
@@ -28,7 +32,7 @@ lint: install-dev
 	$(BIN)/lint-imports
 
 pytest: install-dev
-	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile --cov
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder --cov
 
 demo: install
 	$(BIN)/polyvote demo
