@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --no-compile --constraint constraints.txt
 # pip would compile on one core, and the libraries' own tests too. Some files are only templates.
-COMPILE := -$(BIN)/python -m compileall -qq -j 0 -x '/tests?/' .venv/lib
+COMPILE := $(BIN)/python -m compileall -qq -j 0 -x '/tests?/' .venv/lib || true
 
 .PHONY: install install-dev test lint pytest demo docs benchmark format
 

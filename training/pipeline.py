@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import cast
 
 from polyvote.common.arrays import Pixels
+from polyvote.common.errors import TrainingError
 from polyvote.common.files import hash_bytes
-from polyvote.common.records import check_name
+from polyvote.common.records import LIVE, check_name
 from polyvote.engines import REFERENCE
 from polyvote.images import Reading
 from polyvote.models.gate import MIN_IMAGES
@@ -114,6 +115,8 @@ def _train(job: Job, registry: Registry, progress: Progress) -> Manifest:
         placements = dict(zip(data.dataset.file_hashes, data.dataset.parts, strict=True))
         manifest = registry.add_version(bundle, placements=placements)
 
+    if job.promote and not manifest.guesses:
+        _require_no_regression(manifest, registry)
     if plan.int8 and not manifest.guesses:
         _add_int8(job, manifest, tuning, check, registry, progress)
     # Only now, or a running server would load the version without int8.
@@ -168,6 +171,22 @@ def _train_members(
         flags = repeating_flags(recipe, trained)
         progress.note(f"To repeat this plan, train with `{flags}` and no time limit.")
     return recipe, trained
+
+
+def _require_no_regression(new: Manifest, registry: Registry) -> None:
+    """A name keeps its splits, so its versions are checked on much the same images."""
+    entry = registry.describe(new.name)
+    live = next((each for each in entry.versions if each.version == entry.aliases.get(LIVE)), None)
+    if not (live and set(live.labels) == set(new.labels) and "check" in live.metrics):
+        return
+    ours, theirs = new.metrics["check"], live.metrics["check"]
+    if ours.accuracy_interval[1] < theirs.accuracy_interval[0]:
+        raise TrainingError(
+            f"{new.reference} is registered, but it is clearly worse than the live version, so it "
+            f"was not promoted: it gets {ours.accuracy:.1%} of {ours.images:,} check images right, "
+            f"and {live.reference} got {theirs.accuracy:.1%} of {theirs.images:,}. To serve it all "
+            f"the same, run `polyvote ensembles promote {new.reference}`."
+        )
 
 
 def _add_int8(

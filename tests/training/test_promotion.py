@@ -1,7 +1,7 @@
 import pytest
 
 from polyvote.training import pipeline
-from tests.training.conftest import TINY
+from tests.training.conftest import TINY, write_tinted
 
 
 def int8_raises(monkeypatch, error):
@@ -42,3 +42,19 @@ def test_a_run_that_ends_during_int8_promotes_nothing(
     assert "polyvote ensembles promote tints@2" in stopped.err
     assert registry.describe("tints").aliases == {"live": 1}
     assert train(data, "--promote").json()["live"]
+
+
+def test_a_version_that_beats_guessing_does_not_replace_a_clearly_better_one(
+    cli, train, registry, tmp_path
+):
+    data = tmp_path / "split"
+    write_tinted(data / "train", 16)
+    val = write_tinted(data / "val", 48, seed=1)
+    train(data, "--no-int8")
+    # So that the next version gets only two thirds of them right.
+    for old, new in [("10", "2"), ("2", "é"), ("é", "10")]:
+        for path in sorted(val.glob(f"{old}/1-*"))[:16]:
+            path.rename(val / new / f"moved-{path.name}")
+    command = "train", data, "--name", "tints", *TINY, "--members", 1, "--epochs", 3, "--promote"
+    assert "tints@2 is registered, but it is clearly worse" in cli(*command, fails=True).err
+    assert registry.describe("tints").aliases == {"live": 1}
