@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 import pkgutil
@@ -34,11 +35,13 @@ def home(tmp_path_factory, monkeypatch):
 
 
 @pytest.fixture(autouse=True, scope="session")
-def export_without_coverage():
-    """The exporter is millions of library calls, which coverage's tracer makes far slower."""
+def quick_exports():
+    """The exporter is millions of library calls, slowed by coverage and garbage collection."""
     if not (measuring := coverage.Coverage.current()) or "torch" not in sys.modules:
         yield
         return
+    gc.freeze()
+    gc.set_threshold(20_000)
 
     def untraced(function):
         def call(*arguments, **keywords):
@@ -53,6 +56,8 @@ def export_without_coverage():
     with pytest.MonkeyPatch.context() as patch:
         for name in ("torch.export.export", "torch.onnx.export", "onnxscript.optimizer.optimize"):
             patch.setattr(name, untraced(pkgutil.resolve_name(name)))
+        # The tests' networks are tiny, and the same few come back.
+        patch.setattr("polyvote.training.export._MOST_CONVERSIONS", 32)
         yield
 
 
