@@ -10,7 +10,7 @@ import pytest
 from hypothesis import settings
 
 from polyvote.app.cli import main
-from polyvote.engines.gpu.devices import gpu_names
+from polyvote.engines.gpu.devices import visible_gpus
 from polyvote.registry import Registry, Sharing
 from tests.support import services
 
@@ -23,7 +23,7 @@ for name in [name for name in os.environ if name.startswith("POLYVOTE_")]:
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not gpu_names():
+    if item.get_closest_marker("gpu") and not visible_gpus():
         pytest.skip("there is no NVIDIA GPU")
 
 

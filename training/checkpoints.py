@@ -16,6 +16,7 @@ from polyvote.common.arrays import Probabilities
 from polyvote.common.files import atomic_write, hash_bytes, hash_file
 from polyvote.common.records import Record
 from polyvote.models.manifest import Member
+from polyvote.models.provenance import hash_list
 from polyvote.training.progress import Progress
 
 
@@ -87,7 +88,7 @@ class Checkpoints:
 
     def save_hashes(self, hashes: Iterable[str]) -> str:
         """Write a member's `learned_from` file under its own hash, and return that."""
-        content = "".join(f"{line}\n" for line in sorted(set(hashes))).encode()
+        content = hash_list(hashes)
         self.write(digest := hash_bytes(content), content)
         return digest
 

@@ -22,7 +22,7 @@ from polyvote.common.errors import EngineError, InvalidInputError
 from polyvote.common.options import EngineOptions
 from polyvote.engines import ENGINES, ModelConfig, Plan
 from polyvote.engines.cpu import CpuEngine
-from polyvote.engines.gpu.devices import gpu_names
+from polyvote.engines.gpu.devices import visible_gpus
 from polyvote.engines.pool import MemberPool
 from polyvote.engines.selection import benchmark_engines, select_plan
 from polyvote.exchange.exports import write_export
@@ -37,7 +37,7 @@ from tests.support.models import (
 )
 
 needs_no_gpu = pytest.mark.skipif(
-    bool(gpu_names()) or "CUDAExecutionProvider" in onnxruntime.get_available_providers(),
+    bool(visible_gpus()) or "CUDAExecutionProvider" in onnxruntime.get_available_providers(),
     reason="CUDA may work here",
 )
 

@@ -52,13 +52,8 @@ class TrainingData:
     def images(self, size: int, chosen: Indices) -> Subset:
         return Subset(self._datasets[size], chosen)
 
-    def learned_hashes(self, size: int) -> list[str]:
-        dataset = self._datasets[size]
-        return [
-            kind[i]
-            for kind in (dataset.file_hashes, dataset.pixel_hashes)
-            for i in self.parts["train"]
-        ]
+    def learned_hashes(self, size: int) -> frozenset[str]:
+        return self._datasets[size].used(self.parts["train"]).hashes
 
     def by_part(self, held_out: Iterable[Probabilities]) -> dict[str, LabelledOutputs]:
         ends = np.cumsum([len(self.parts[part]) for part in HELD_OUT])

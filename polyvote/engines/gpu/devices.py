@@ -86,7 +86,3 @@ def visible_gpus() -> tuple[Gpu, ...]:
             driver.cuDeviceGetAttribute(ctypes.byref(value), attribute, device_id)
         gpus.append(Gpu(name.value.decode(), (major.value, minor.value)))
     return tuple(gpus)
-
-
-def gpu_names() -> tuple[str, ...]:
-    return tuple(gpu.name for gpu in visible_gpus())
