@@ -56,8 +56,6 @@ def quick_exports():
     with pytest.MonkeyPatch.context() as patch:
         for name in ("torch.export.export", "torch.onnx.export", "onnxscript.optimizer.optimize"):
             patch.setattr(name, untraced(pkgutil.resolve_name(name)))
-        # The tests' networks are tiny, and the same few come back.
-        patch.setattr("polyvote.training.export._MOST_CONVERSIONS", 32)
         yield
 
 

@@ -1,14 +1,14 @@
 """Writes a trained network as ONNX, and checks that the serving path gives the same answers."""
 
+import contextlib
+import gc
 import logging
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import onnx
-import onnxscript.optimizer
 import torch
 
 from polyvote.common.arrays import Probabilities
@@ -20,9 +20,7 @@ from polyvote.inference.ensemble import Ensemble
 from polyvote.inference.replies import Failure
 from polyvote.models.manifest import Bundle, Manifest, Member
 from polyvote.training.activations import for_inference
-
-_MOST_CONVERSIONS = 4  # each holds a network's weights
-_conversions: dict[str, torch.onnx.ONNXProgram] = {}
+from polyvote.training.onnx_conversion import convert
 
 # It warns of each optional library that is not installed.
 logging.getLogger("torch.onnx").setLevel(logging.ERROR)
@@ -38,10 +36,10 @@ def export_onnx(network: torch.nn.Module, description: Embedded, path: Path) -> 
 
 
 def to_onnx(network: torch.nn.Module, example: torch.Tensor) -> onnx.ModelProto:
-    with warnings.catch_warnings(action="ignore"):
+    with warnings.catch_warnings(action="ignore"), _no_garbage_collection():
         free_batch = ({0: torch.export.Dim.DYNAMIC},)
         program = torch.export.export(for_inference(network), (example,), dynamic_shapes=free_batch)
-        model: onnx.ModelProto = onnxscript.optimizer.optimize(_convert(program).model_proto)
+        model = convert(program)
     # The exporter's notes hold stack traces, which would give away this machine's folders.
     graph = model.graph
     for part in (graph, *graph.node, *graph.input, *graph.output, *graph.initializer):
@@ -52,25 +50,16 @@ def to_onnx(network: torch.nn.Module, example: torch.Tensor) -> onnx.ModelProto:
     return model
 
 
-def _convert(program: torch.export.ExportedProgram) -> torch.onnx.ONNXProgram:
-    """Converting takes several seconds, so members that differ only in their weights share it."""
-    weights: dict[str, Any] = {**program.state_dict, **program.constants}
-    shapes = [str(getattr(node.meta.get("val"), "shape", "")) for node in program.graph.nodes]
-    key = repr((program.graph_module.code, shapes, list(weights)))
-    converted = _conversions.pop(key, None) or torch.onnx.export(
-        program,
-        input_names=["image"],
-        output_names=["logits"],
-        opset_version=18,
-        optimize=False,  # that folds the weights together
-        verbose=False,
-    )
-    assert converted is not None
-    converted.apply_weights(weights)
-    _conversions[key] = converted
-    if len(_conversions) > _MOST_CONVERSIONS:
-        del _conversions[next(iter(_conversions))]
-    return converted
+@contextlib.contextmanager
+def _no_garbage_collection() -> Iterator[None]:
+    """The exporter makes millions of objects, and each full collection visits all of PyTorch's."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
 
 
 def check_export(
