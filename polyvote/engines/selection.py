@@ -7,6 +7,7 @@ selected. The selection is cached in the home until anything that it depends on 
 import contextlib
 import dataclasses
 import functools
+import math
 from pathlib import Path
 
 from pydantic import ValidationError
@@ -28,7 +29,7 @@ from polyvote.models.gate import (
     load_probes,
     synthetic_probes,
 )
-from polyvote.models.manifest import Bundle, Manifest
+from polyvote.models.manifest import Bundle, Manifest, Member
 
 REFERENCE_OPTIONS = EngineOptions(device="cpu", precision="fp32", engine="onnxruntime")
 
@@ -210,14 +211,12 @@ def _candidates(
 def _time_plans(
     bundle: Bundle, plans: list[Plan], cache: Path | None
 ) -> tuple[dict[Plan, float], list[str]]:
-    """Member runs a second, on just enough members to occupy a plan, and why any plan failed."""
+    """Member runs a second, on a sample of the members, and why any plan failed."""
     throughput, failures, image = {}, [], synthetic_probes(1)[0]
-    # Those that run in int8 first, or its timing would be floating point's.
-    members = sorted(bundle.manifest.members, key=lambda m: bundle.runs_as(m, "int8") == m.sha256)
     for plan in plans:
         engine = ENGINES[plan.engine, plan.device]
         workers = max(other.workers for other in plans if other.device == plan.device)
-        sample = Manifest.of(bundle.manifest.name, members[:workers])
+        sample = Manifest.of(bundle.manifest.name, _sample(bundle, workers))
         try:
             compiled = cache if engine.compiles_slowly else None
             pool = MemberPool(dataclasses.replace(bundle, manifest=sample), plan, compiled)
@@ -228,6 +227,21 @@ def _time_plans(
         except EngineError as error:
             failures.append(str(error)[:300])
     return throughput, failures
+
+
+def _sample(bundle: Bundle, workers: int) -> list[Member]:
+    """One member of each kind, since an engine that suits ResNets need not suit transformers, and
+    as many more as it takes to occupy the workers."""
+
+    def kind(member: Member) -> tuple[object, ...]:
+        # The same architecture gives much the same size, whatever its activations.
+        size = round(math.log2(bundle.files[member.sha256].stat().st_size))
+        return size, member.preprocessing.height, bundle.runs_as(member, "int8") == member.sha256
+
+    members = bundle.manifest.members
+    first = [*{kind(member): member for member in reversed(members)}.values()]
+    others = [member for member in members if member not in first]
+    return [*first, *others][: max(workers, len(first))]
 
 
 def _time_ms(pool: MemberPool, batch: list[Prepared]) -> float:

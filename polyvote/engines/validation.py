@@ -61,6 +61,9 @@ class ParityGate:
         """Integer kernels differ between processors, so each kind must pass the gate itself."""
         passed = variant.passed_on(machine_key()) and plan.engine == INT8.name
         if passed and not self._bundle.has_all_probes:
+            if any(member.sha256 not in variant.files for member in self._bundle.manifest.members):
+                # The builder may have taken the answers of these from the reference.
+                self.check(plan.model_copy(update={"precision": "fp32"}))
             return variant.parity
         try:
             self._bundle.verify_variant(plan.precision)

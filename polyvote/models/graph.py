@@ -74,6 +74,18 @@ class Graph:
                 return nodes[:end]
         return []
 
+    def squares(self) -> set[str]:
+        """The tensors between a square and its root, as in a variance. They overflow fp16."""
+        writers = {node.output[0]: node for node in self.nodes}
+        found: set[str] = set()
+        for root in (node for node in self.nodes if node.op_type == "Sqrt"):
+            chain = [root.input[0]]
+            while (node := writers.get(chain[-1])) and node.op_type in ("Add", "ReduceMean"):
+                chain.append(node.input[0])
+            if node and node.op_type == "Pow":
+                found.update(chain)
+        return found
+
     def add(self, value: NDArray[Any]) -> str:
         self.constants[name := f"polyvote/constant{len(self.constants)}"] = value
         return name
@@ -113,7 +125,10 @@ class Graph:
             return [self.to_model()]
         cut = [helper.make_tensor_value_info(stem[-1].output[0], onnx.TensorProto.FLOAT, None)]
         rest, output = self.needed(self.nodes)[len(stem) :], self._model.graph.output[0]
-        first = onnx.shape_inference.infer_shapes(self._build(stem, self.inputs, cut))
+        # A class token is repeated for the batch, so its shape follows from a tensor's values.
+        first = onnx.shape_inference.infer_shapes(
+            self._build(stem, self.inputs, cut), data_prop=True
+        )
         return [first, self._build(rest, first.graph.output, [output])]
 
     def _build(
@@ -143,6 +158,10 @@ def _all_inputs(node: NodeProto) -> Iterator[str]:
     for attribute in node.attribute:
         for inner in attribute.g.node:
             yield from _all_inputs(inner)
+
+
+def attributes(node: NodeProto) -> dict[str, Any]:
+    return {each.name: helper.get_attribute_value(each) for each in node.attribute}
 
 
 def load_graph(path: Path) -> Graph:

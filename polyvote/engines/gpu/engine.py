@@ -272,13 +272,7 @@ class _PaddedSession:
 
 def split_after_stem(path: Path) -> "tuple[ModelProto | None, ModelProto]":
     """The stem, if the member has one, and the body. The stem stays in float32 under fp16."""
-    from onnx.shape_inference import infer_shapes
-
     from polyvote.models.graph import load_graph
 
     *first, body = load_graph(path).split_at_stem()
-    if not first:
-        return None, body
-    stem = infer_shapes(first[0])
-    body.graph.input[0].CopyFrom(stem.graph.output[0])  # TensorRT needs the shape between them
-    return stem, body
+    return first[0] if first else None, body

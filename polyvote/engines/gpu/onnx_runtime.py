@@ -207,7 +207,21 @@ def _run_options(graph_id: int) -> Any:
 
 
 def _to_fp16(model: Any) -> Any:
+    """Squares would overflow, so they stay in float32 until their root is taken."""
     from onnxruntime.transformers.float16 import convert_float_to_float16
 
+    from polyvote.models.graph import Graph
+
+    squares = Graph(model, opset=0).squares()
+    exact = [node for node in model.graph.node if squares.intersection([*node.input, *node.output])]
+    for node in exact:
+        node.name = node.output[0]  # it need not have had a name
     with warnings.catch_warnings(action="ignore"):
-        return convert_float_to_float16(model, keep_io_types=True)
+        model = convert_float_to_float16(
+            model, keep_io_types=True, node_block_list=[node.name for node in exact]
+        )
+    # The converter casts down and up again even between two nodes that it leaves in float32.
+    casts = {node.output[0]: node.input[0] for node in model.graph.node if node.op_type == "Cast"}
+    for node in model.graph.node:
+        node.input[:] = [casts[casts[n]] if casts.get(n) in squares else n for n in node.input]
+    return model

@@ -1,11 +1,13 @@
 """ONNX operators in PyTorch. Each takes its inputs in order, and its attributes by name.
 
 An attribute that is not listed makes the call fail, so that it is never passed over in silence.
+Integers, such as shapes, are Python lists, so that working with them never waits for a GPU.
 """
 
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -73,14 +75,53 @@ def _batch_norm(x: Tensor, *terms: Tensor, epsilon: float = 1e-5, **_training: f
     return functional.batch_norm(x, mean, variance, scale, shift, eps=epsilon)
 
 
-def _slice(x: Tensor, starts: Ints, ends: Ints, axes: Ints = (), steps: Ints = ()) -> Tensor:
+def _layer_norm(
+    x: Tensor,
+    scale: Tensor,
+    shift: Tensor | None = None,
+    axis: int = -1,
+    epsilon: float = 1e-5,
+    stash_type: int = 1,
+) -> Tensor:
+    return functional.layer_norm(x, x.shape[axis:], scale, shift, epsilon)
+
+
+def _attention(query: Tensor, transposed_key: Tensor, value: Tensor, scale: float) -> Tensor:
+    return functional.scaled_dot_product_attention(query, transposed_key.mT, value, scale=scale)
+
+
+def _gather(x: Any, indices: int | Ints, axis: int = 0) -> Any:
+    if isinstance(x, Tensor):
+        return x[(slice(None),) * (axis % x.dim()) + (indices,)]
+    return x[indices]
+
+
+def _unsqueeze(x: Any, axes: Ints) -> Any:
+    if not isinstance(x, Tensor):
+        return [x]
+    for axis in sorted(axis % (x.dim() + len(axes)) for axis in axes):
+        x = x.unsqueeze(axis)
+    return x
+
+
+def _concat(*parts: Any, axis: int) -> Any:
+    if isinstance(parts[0], Tensor):
+        return torch.cat(parts, axis)
+    return [size for part in parts for size in part]
+
+
+def _slice(x: Any, starts: Ints, ends: Ints, axes: Ints = (), steps: Ints = ()) -> Any:
+    if not isinstance(x, Tensor):
+        return x[starts[0] : ends[0] : steps[0] if steps else 1]
     index = [slice(None)] * x.dim()
     for n, (start, end) in enumerate(zip(starts, ends, strict=True)):
         index[axes[n] if axes else n] = slice(start, end, steps[n] if steps else 1)
     return x[tuple(index)]
 
 
-def _reshape(x: Tensor, shape: Ints, allowzero: int = 0) -> Tensor:
+def _reshape(x: Any, shape: Ints, allowzero: int = 0) -> Any:
+    if isinstance(x, int):
+        return [x]
     return x.reshape([size or x.shape[axis] for axis, size in enumerate(shape)])
 
 
@@ -89,7 +130,7 @@ ELEMENTWISE: dict[str, Callable[..., Tensor]] = {
     "Sub": torch.sub,
     "Mul": torch.mul,
     "Div": torch.div,
-    "Pow": torch.pow,
+    "Pow": lambda x, exponent: x.float() ** exponent,
     "Greater": torch.gt,
     "Where": torch.where,
     "Neg": torch.neg,
@@ -100,6 +141,7 @@ ELEMENTWISE: dict[str, Callable[..., Tensor]] = {
     "Relu": torch.relu,
     "Sigmoid": torch.sigmoid,
     "Reciprocal": torch.reciprocal,
+    "Gelu": lambda x, approximate=b"none": functional.gelu(x, approximate=approximate.decode()),
     "Softplus": lambda x: functional.softplus(x),
     "HardSwish": lambda x: functional.hardswish(x),
     "HardSigmoid": lambda x, alpha=0.2, beta=0.5: (alpha * x + beta).clamp(0, 1),
@@ -108,7 +150,7 @@ ELEMENTWISE: dict[str, Callable[..., Tensor]] = {
     "PRelu": lambda x, slope: torch.where(x < 0, slope * x, x),
     "Clip": lambda x, low=None, high=None: torch.clamp(x, low, high),
 }
-OTHERS: dict[str, Callable[..., Tensor]] = {
+OTHERS: dict[str, Callable[..., Any]] = {
     "Conv": _conv,
     "ConvRelu": _conv_relu,
     "ConvAddRelu": _conv_add_relu,
@@ -119,13 +161,20 @@ OTHERS: dict[str, Callable[..., Tensor]] = {
         axes, keepdim=bool(keepdims)
     ),
     "BatchNormalization": _batch_norm,
+    "LayerNormalization": _layer_norm,
+    "ScaledAttention": _attention,
     "Gemm": _gemm,
-    "MatMul": torch.matmul,
+    "MatMul": lambda x, y: x.to(y.dtype) @ y,  # a softmax leaves float32
     "Softmax": lambda x, axis=-1: x.float().softmax(axis),
     "Flatten": lambda x, axis=1: x.reshape(x.shape[:axis].numel(), -1),
     "Reshape": _reshape,
     "Transpose": lambda x, perm: x.permute(perm),
-    "Concat": lambda *parts, axis: torch.cat(parts, axis),
+    "Concat": _concat,
+    "Gather": _gather,
+    "Squeeze": lambda x, axes=(): x.squeeze(*axes) if isinstance(x, Tensor) else x[0],
+    "Unsqueeze": _unsqueeze,
+    "Expand": lambda x, shape: x.expand(np.broadcast_shapes(x.shape, tuple(shape))),
+    "Shape": lambda x, start=0, end=None: list(x.shape[start:end]),
     "Slice": _slice,
     "Identity": lambda x: x,
 }

@@ -7,7 +7,7 @@ First the graph is rearranged, so that little is left to do between its convolut
 
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,10 +20,12 @@ from torch.fx.experimental import _config as shape_config
 from polyvote.common.errors import EngineError
 from polyvote.engines.gpu.engine import split_after_stem
 from polyvote.engines.torch_backend.operators import ELEMENTWISE, OTHERS
-from polyvote.models.graph import Graph
+from polyvote.models.graph import Graph, attributes
 
 # Otherwise sizes that happen to be equal at first are compiled as if they always were.
 shape_config.use_duck_shape = False
+
+_ATTENTION = ["MatMul", "Mul", "Softmax", "MatMul"]
 
 # An operator, its attributes, and where its inputs stand among the values so far.
 _Step = tuple[str, tuple[tuple[str, Any], ...], tuple[int | None, ...]]
@@ -45,7 +47,9 @@ def _translate(model: onnx.ModelProto, device: torch.device, dtype: torch.dtype)
     if unknown := {node.op_type for node in onnx_graph.nodes} - ELEMENTWISE.keys() - OTHERS.keys():
         raise EngineError(f"it has no translation of {', '.join(sorted(unknown))}")
     _fuse_relus(onnx_graph)
+    _fuse_attention(onnx_graph)
     _defer_biases(onnx_graph)
+    squares = onnx_graph.squares()
     module, graph, readers = torch.nn.Module(), fx.Graph(), onnx_graph.readers()
     images = graph.call_method("to", (graph.placeholder("images"), dtype))
     values: dict[str, Any] = {onnx_graph.inputs[0].name: images, "": None}
@@ -69,7 +73,7 @@ def _translate(model: onnx.ModelProto, device: torch.device, dtype: torch.dtype)
         if not elementwise:
             for node in nodes:
                 arguments = tuple(argument(name, dtype) for name in node.input)
-                call = graph.call_function(OTHERS[node.op_type], arguments, _attributes(node))
+                call = graph.call_function(OTHERS[node.op_type], arguments, attributes(node))
                 values[node.output[0]] = call
             continue
         produced = [node.output[0] for node in nodes]
@@ -83,46 +87,42 @@ def _translate(model: onnx.ModelProto, device: torch.device, dtype: torch.dtype)
         ]
         # Coefficients stay in float32, as does the arithmetic inside a fused kernel.
         arguments = tuple(argument(name, torch.float32) for name in inputs)
-        call = graph.call_function(_kernel_for(nodes, inputs, outputs, dtype, device), arguments)
+        dtypes = {name: torch.float32 if name in squares else dtype for name in outputs}
+        call = graph.call_function(_kernel_for(nodes, inputs, dtypes, device), arguments)
         values |= {name: fx.Proxy(call)[index].node for index, name in enumerate(outputs)}  # type: ignore[index]
     graph.output(values[onnx_graph.outputs[0]])
     return fx.GraphModule(module, graph)
 
 
-def _attributes(node: NodeProto) -> dict[str, Any]:
-    return {each.name: helper.get_attribute_value(each) for each in node.attribute}
-
-
 def _kernel_for(
     nodes: Sequence[NodeProto],
     inputs: Sequence[str],
-    outputs: Sequence[str],
-    dtype: torch.dtype,
+    outputs: Mapping[str, torch.dtype],
     device: torch.device,
 ) -> Callable[..., tuple[Tensor, ...]]:
     position = {name: n for n, name in enumerate([*inputs, *(node.output[0] for node in nodes)])}
     steps = tuple(
-        (node.op_type, tuple(_attributes(node).items()), tuple(map(position.get, node.input)))
+        (node.op_type, tuple(attributes(node).items()), tuple(map(position.get, node.input)))
         for node in nodes
     )
-    return _compiled(len(inputs), steps, tuple(position[name] for name in outputs), dtype, device)
+    results = tuple((position[name], dtype) for name, dtype in outputs.items())
+    return _compiled(len(inputs), steps, results, device)
 
 
 @functools.cache
 def _compiled(
     inputs: int,
     steps: tuple[_Step, ...],
-    outputs: tuple[int, ...],
-    dtype: torch.dtype,
+    outputs: tuple[tuple[int, torch.dtype], ...],
     _device: torch.device,
 ) -> Callable[..., tuple[Tensor, ...]]:
     """Once for each device, since PyTorch gives up on a function that it has often recompiled."""
     graph = fx.Graph()
     values = [graph.placeholder(f"x{index}") for index in range(inputs)]
-    for op_type, attributes, positions in steps:
+    for op_type, options, positions in steps:
         arguments = tuple(None if position is None else values[position] for position in positions)
-        values.append(graph.call_function(ELEMENTWISE[op_type], arguments, dict(attributes)))
-    graph.output(tuple(graph.call_method("to", (values[position], dtype)) for position in outputs))
+        values.append(graph.call_function(ELEMENTWISE[op_type], arguments, dict(options)))
+    graph.output(tuple(graph.call_method("to", (values[n], dtype)) for n, dtype in outputs))
     module = fx.GraphModule(torch.nn.Module(), graph)
     kernel = torch.compile(module.forward, dynamic=True)
 
@@ -134,6 +134,8 @@ def _compiled(
 
 def _fuse_relus(graph: Graph) -> None:
     """cuDNN runs a convolution, its bias, a shortcut and a ReLU as one kernel."""
+    if not any(node.op_type == "Relu" for node in graph.nodes):
+        return  # working out the shapes copies all the weights
     readers, shapes = graph.readers(), graph.shapes()
 
     def only_reader(node: NodeProto, op_type: str) -> NodeProto | None:
@@ -152,6 +154,26 @@ def _fuse_relus(graph: Graph) -> None:
             node.attribute.extend(convolution.attribute)
             fused.setdefault(relu.output[0], node)
     graph.nodes = graph.needed([fused.get(node.output[0], node) for node in graph.nodes])
+
+
+def _fuse_attention(graph: Graph) -> None:
+    """PyTorch has kernels for it that never store the scores."""
+    writers = {node.output[0]: node for node in graph.nodes}
+
+    def fused(last: NodeProto) -> NodeProto:
+        chain = [last]
+        while len(chain) < len(_ATTENTION) and (before := writers.get(chain[-1].input[0])):
+            chain.append(before)
+        if [node.op_type for node in reversed(chain)] != _ATTENTION:
+            return last
+        _, softmax, scaling, scores = chain
+        scale = graph.constants.get(scaling.input[1])
+        if scale is None or scale.size != 1 or attributes(softmax).get("axis", -1) != -1:
+            return last
+        inputs = [*scores.input, last.input[1]]
+        return helper.make_node("ScaledAttention", inputs, last.output, scale=scale.item())
+
+    graph.nodes = graph.needed([fused(node) for node in graph.nodes])
 
 
 def _defer_biases(graph: Graph) -> None:
