@@ -1,6 +1,6 @@
 """Class activation maps (Zhou et al. 2016): where in an image the members saw the label.
 
-A map needs a member's last feature maps, which the serving engines do not return. So the members
+A map needs a member's feature maps, which the serving engines do not return. So the members
 are opened a second time, in ONNX Runtime on the CPU, when the first explanation is asked for.
 """
 
@@ -20,6 +20,7 @@ from polyvote.common.machine import return_freed_memory
 from polyvote.common.options import MOST_EXPLAINED
 from polyvote.engines.onnx_runtime import library
 from polyvote.images.preprocessing import Preprocessing
+from polyvote.inference.attribution import Head
 from polyvote.inference.replies import Explanation
 from polyvote.models.graph import Graph
 from polyvote.models.manifest import Bundle, Member
@@ -29,17 +30,11 @@ _MOST_CELLS = 32  # along a side
 _COPIES_WHILE_OPENING, _COPIES_WHILE_OPEN = 4, 2.5
 _SESSION_BYTES = 2 << 20
 _WORKING_BYTES = 4 << 20
-_RESHAPING = {"Identity", "Flatten", "Reshape", "Squeeze", "Dropout"}
-
-
-class _Head(NamedTuple):
-    features: str  # the tensor that is pooled
-    weights: Floats  # [channels, classes]
 
 
 class _Session(NamedTuple):
     runtime: Any
-    head: _Head
+    head: Head
 
 
 class MemoryNeeded(NamedTuple):
@@ -55,7 +50,7 @@ class Explainer:
         order = manifest.early_exit_rule.order[:MOST_EXPLAINED]
         self._members, self._files = [manifest.members[index] for index in order], bundle.files
         self._crop_share = manifest.members[0].preprocessing.crop_share
-        self._sessions: dict[str, _Session | None] = {}  # None for a member that has no map
+        self._sessions: dict[str, _Session | str] = {}  # or why a member has no map
         self._lock = threading.Lock()
 
     def memory_needed(self) -> MemoryNeeded:
@@ -111,17 +106,22 @@ class Explainer:
             session = _open(member, self._files[member.sha256])
         if keep_open:
             self._sessions[member.sha256] = session
-        if not session:
-            raise EngineError("no pooled linear head")
+        if isinstance(session, str):
+            raise EngineError(session)
         return session
+
+
+def _on_one_grid(maps: Sequence[Floats]) -> Floats:
+    """[maps, height, width], on the finest of their grids."""
+    height, width = np.minimum(np.max([each.shape for each in maps], axis=0), _MOST_CELLS)
+    resized = (Image.fromarray(m).resize((width, height), Image.Resampling.BILINEAR) for m in maps)
+    return np.stack([np.asarray(each) for each in resized])
 
 
 def _fuse(maps: Sequence[Floats]) -> list[list[float]] | None:
     if not maps:
         return None
-    height, width = np.minimum(np.max([each.shape for each in maps], axis=0), _MOST_CELLS)
-    resized = (Image.fromarray(m).resize((width, height), Image.Resampling.BILINEAR) for m in maps)
-    fused = np.mean([np.asarray(each) for each in resized], axis=0, dtype=float)
+    fused = _on_one_grid(maps).mean(axis=0, dtype=float)
     scaled: list[list[float]] = ((fused - fused.min()) / (np.ptp(fused) or 1)).round(3).tolist()
     return scaled
 
@@ -129,25 +129,26 @@ def _fuse(maps: Sequence[Floats]) -> list[list[float]] | None:
 def _maps(
     member: Member, session: _Session, images: Sequence[Pixels], labels: Sequence[str]
 ) -> list[Floats]:
-    runtime, (features, weights) = session
+    runtime, head = session
     maps = []
     for pixels, label in zip(images, labels, strict=True):
         inputs = {runtime.get_inputs()[0].name: member.preprocessing.normalise(pixels[None])}
-        own, found = weights[:, member.labels.index(label)], runtime.run([features], inputs)[0][0]
-        maps.append(np.asarray(np.tensordot(own, found, 1), np.float32))
+        values = dict(zip(head.tensors, runtime.run(head.tensors, inputs), strict=True))
+        parts = head.contributions(values, member.labels.index(label))
+        maps.append(_on_one_grid(parts).sum(axis=0))
     return maps
 
 
-def _open(member: Member, path: Path) -> _Session | None:
+def _open(member: Member, path: Path) -> _Session | str:
     content = path.read_bytes()
     if hash_bytes(content) != member.sha256:
         raise DamagedFileError("its file is damaged: the hash has changed")
-    if not (head := _find_head(Graph(onnx.load_model_from_string(content), opset=0))):
-        return None
-    # What all classes share does not move a softmax.
-    head = head._replace(weights=head.weights - head.weights.mean(axis=1, keepdims=True))
-    # Protobuf merges messages that are joined, so this adds an output without rebuilding the model.
-    shown = onnx.GraphProto(output=[onnx.helper.make_empty_tensor_value_info(head.features)])
+    try:
+        head = Head(Graph(onnx.load_model_from_string(content), opset=0))
+    except EngineError as error:
+        return str(error)
+    # Protobuf merges messages that are joined, so this adds outputs without rebuilding the model.
+    shown = onnx.GraphProto(output=map(onnx.helper.make_empty_tensor_value_info, head.tensors))
     content += onnx.ModelProto(graph=shown).SerializeToString()
     runtime = library()
     options = runtime.SessionOptions()
@@ -157,32 +158,3 @@ def _open(member: Member, path: Path) -> _Session | None:
     options.enable_cpu_mem_arena = False
     options.add_session_config_entry("session.load_model_format", "ONNX")
     return _Session(runtime.InferenceSession(content, options, ["CPUExecutionProvider"]), head)
-
-
-def _find_head(graph: Graph) -> _Head | None:
-    writers = {name: node for node in graph.nodes for name in node.output}
-
-    def before(name: str, passed: set[str]) -> onnx.NodeProto | None:
-        while (node := writers.get(name)) and node.op_type in passed:
-            varying = [each for each in node.input if each not in graph.constants]
-            if node.op_type == "Add" and len(varying) > 1:
-                return None
-            name = varying[0]
-        return node
-
-    linear = before(graph.outputs[0], {"Softmax", "Add", *_RESHAPING})
-    if not linear or linear.op_type not in ("Gemm", "MatMul"):
-        return None
-    pool, weights = before(linear.input[0], _RESHAPING), graph.constants.get(linear.input[1])
-    if not pool or weights is None or not _pools_the_image(graph, pool):
-        return None
-    transposed = any(each.name == "transB" and each.i for each in linear.attribute)
-    return _Head(pool.input[0], weights.T if transposed else weights)
-
-
-def _pools_the_image(graph: Graph, node: onnx.NodeProto) -> bool:
-    if node.op_type != "ReduceMean":
-        return node.op_type == "GlobalAveragePool"
-    stated: list[Any] = [each.ints for each in node.attribute if each.name == "axes"]
-    stated += [graph.constants[name] for name in node.input[1:] if name in graph.constants]
-    return bool(stated) and {int(axis) % 4 for axis in stated[0]} == {2, 3}
