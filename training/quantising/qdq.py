@@ -71,7 +71,10 @@ class Method:
 
 
 def candidates(graph: Graph) -> list[NodeProto]:
-    return [node for node in graph.nodes if graph.is_dense_convolution(node)][1:]
+    """None where most layers are linear, as in a ViT or a ConvNeXt: the few others gain nothing."""
+    convolutions = [node for node in graph.nodes if graph.is_dense_convolution(node)][1:]
+    linear = sum(node.op_type == "MatMul" for node in graph.nodes)
+    return convolutions if len(convolutions) >= linear else []
 
 
 def quantise(graph: Graph, stats: dict[str, ChannelStats], method: Method) -> onnx.ModelProto:

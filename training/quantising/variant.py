@@ -7,11 +7,10 @@ import dataclasses
 import math
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 import numpy as np
-import onnx
 
 from polyvote.common.arrays import Pixels, Probabilities
 from polyvote.common.errors import DamagedFileError, EngineError
@@ -21,7 +20,7 @@ from polyvote.common.records import Reference
 from polyvote.engines import INT8, Plan, machine_key
 from polyvote.engines.validation import measure_parity, predict_members
 from polyvote.models.gate import COPIES, MAX_PROBES, MIN_IMAGES, augmented, changes
-from polyvote.models.graph import Graph
+from polyvote.models.graph import load_graph
 from polyvote.models.manifest import Bundle, Manifest, Member
 from polyvote.models.variants import Variant, save_check
 from polyvote.registry import Registry
@@ -58,9 +57,8 @@ def build_int8(
     builder.tune(progress, deadline)
 
     progress.note("Checking int8 against float32 on the check split.")
-    expected, found = (
-        builder.run(bundle.manifest, precision, check, COPIES) for precision in ("fp32", "int8")
-    )
+    expected = _run(bundle, "fp32", check, COPIES)
+    found = _run_int8(builder.bundle, builder.replaced, check, COPIES, expected)
     parity = measure_parity(bundle.manifest, expected, found)
     variant = Variant(precision="int8", method=builder.method, parity=parity)
     if not variant.parity.passes:
@@ -80,6 +78,12 @@ class _Builder:
         self._stats: dict[str, dict[str, ChannelStats]] = {}
 
     @property
+    def bundle(self) -> Bundle:
+        """With the int8 files so far in place of the members' own."""
+        stand_ins = {old: self.files[new] for old, new in self.replaced.items()}
+        return Bundle(self._manifest, self.files | stand_ins)
+
+    @property
     def method(self) -> str:
         names = [*(f"int8 {method.name}" for method in METHODS), "in floating point"]
         counts = Counter(self._steps[member.sha256] for member in self._manifest.members)
@@ -92,19 +96,18 @@ class _Builder:
             progress.update("Building int8", done, len(members))
             self._make(member, 0)
         if not self.replaced:
-            raise EngineError("the members have no convolutions to run in int8")
-        expected, found = (
-            self.run(self._manifest, precision, self._tuning, _TUNING_COPIES)
-            for precision in ("fp32", "int8")
-        )
+            raise EngineError("no member is made mostly of convolutions that can run in int8")
+        eligible, images = len(self.replaced), (self._tuning, _TUNING_COPIES)
+        expected = _run(Bundle(self._manifest, self.files), "fp32", *images)
+        found = _run_int8(self.bundle, self.replaced, *images, expected)
         while time.monotonic() < deadline:
             parity = measure_parity(self._manifest, expected, found)
             detail = f"worst change {parity.worst_change:.3f}"
             progress.update(
                 "Tuning int8", sum(self._steps.values()), len(METHODS) * len(members), detail
             )
-            # With over half of the members in floating point, little speed would be left to gain.
-            last = len(METHODS) - (2 * (len(self.replaced) - 1) < len(self._steps))
+            # With over half of these members in floating point, little would be left to gain.
+            last = len(METHODS) - (2 * (len(self.replaced) - 1) < eligible)
             movable = [n for n, member in enumerate(members) if self._steps[member.sha256] < last]
             if not movable or parity.share_of_limits <= _AIM:
                 break
@@ -113,20 +116,14 @@ class _Builder:
             worst = members[max(movable, key=lambda n: errors[n])]
             self._make(worst, self._steps[worst.sha256] + 1)
             changed = [n for n, member in enumerate(members) if member.sha256 == worst.sha256]
-            only = {"members": tuple(members[n] for n in changed), "early_exit": None}
-            alone = self._manifest.model_copy(update=only)
-            found[changed] = self.run(alone, "int8", self._tuning, _TUNING_COPIES)
-
-    def run(self, manifest: Manifest, precision: str, images: Pixels, each: int) -> Probabilities:
-        replaced = self.replaced if precision == "int8" else {}
-        files = self.files | {old: self.files[new] for old, new in replaced.items()}
-        return _run(Bundle(manifest, files), precision, images, each)
+            alone = _only(self.bundle, changed)
+            found[changed] = _run_int8(alone, self.replaced, *images, expected[changed])
 
     def _make(self, member: Member, step: int) -> None:
         digest = member.sha256
         if old := self.replaced.pop(digest, None):
             self.files[old].unlink(missing_ok=True)
-        graph = Graph(onnx.load(self.files[digest], "protobuf"))
+        graph = load_graph(self.files[digest])
         self._steps[digest] = step if candidates(graph) else len(METHODS)
         if self._steps[digest] == len(METHODS):
             return
@@ -181,8 +178,25 @@ def _earlier_one_passes(bundle: Bundle, check: Pixels) -> bool:
         bundle.verify_variant("int8", probes=False)
     except DamagedFileError:
         return False
-    expected, found = (_run(bundle, precision, check, COPIES) for precision in ("fp32", "int8"))
+    expected = _run(bundle, "fp32", check, COPIES)
+    found = _run_int8(bundle, earlier.files, check, COPIES, expected)
     return measure_parity(bundle.manifest, expected, found).passes
+
+
+def _run_int8(
+    bundle: Bundle, quantised: Collection[str], images: Pixels, copies: int, exact: Probabilities
+) -> Probabilities:
+    """The members that are not `quantised` run in bf16 if there is any, or else stay `exact`."""
+    members, in_bf16 = bundle.manifest.members, "bf16" in INT8.precisions()
+    found = exact.copy()
+    if rows := [n for n, member in enumerate(members) if in_bf16 or member.sha256 in quantised]:
+        found[rows] = _run(_only(bundle, rows), "int8", images, copies)
+    return found
+
+
+def _only(bundle: Bundle, rows: Sequence[int]) -> Bundle:
+    chosen = {"members": tuple(bundle.manifest.members[n] for n in rows), "early_exit": None}
+    return dataclasses.replace(bundle, manifest=bundle.manifest.model_copy(update=chosen))
 
 
 def _run(bundle: Bundle, precision: str, images: Pixels, copies: int) -> Probabilities:
