@@ -6,7 +6,7 @@ from typing import Literal
 
 from pydantic import BaseModel
 
-from polyvote.ensembling.metrics import Metrics
+from polyvote.ensembling.metrics import MeasuredOn, Metrics
 from polyvote.inference.replies import Problem, Runtime
 from polyvote.registry import AliasMove, EnsembleEntry
 
@@ -26,7 +26,7 @@ class VersionSummary(BaseModel):
     members: int
     classes: int
     fusion: str
-    metrics: Mapping[Literal["check", "test"], Metrics]
+    metrics: Mapping[MeasuredOn, Metrics]
     load: LoadState | None = None
     """Only a server knows it."""
 

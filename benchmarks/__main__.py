@@ -1,4 +1,8 @@
-"""Serving and training beside their peers: `python -m benchmarks DATA [flags of train]`."""
+"""Polyvote beside its peers.
+
+Speed: `python -m benchmarks DATA [flags of train]`.
+Accuracy: `python -m benchmarks DATA... --only accuracy --keep DIR`.
+"""
 
 import argparse
 import random
@@ -7,18 +11,27 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import serving, training
+from benchmarks import errors, serving, training
 from polyvote.common.records import Reference
 from polyvote.registry import Registry
 from polyvote.training.datasets import list_samples
 from tests.support.server import POLYVOTE
 
 parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
-parser.add_argument("data", type=Path, help="train/ and test/, with class folders of JPEGs")
-parser.add_argument("--only", choices=["serving", "training"])
-parser.add_argument("--keep", type=Path, help="a home that keeps the ensemble for the next run")
+parser.add_argument("data", type=Path, nargs="+", help="for speed, train/ and test/ of JPEGs")
+parser.add_argument("--only", choices=["serving", "training", "accuracy"])
+parser.add_argument("--keep", type=Path, help="keeps the ensemble, or the results, for next time")
 parser.add_argument("--name", default="bench", help="of the ensemble in that home")
+parser.add_argument("--run", choices=errors.RUNS, action="append", help="by default, all of them")
+parser.add_argument("--seeds", type=int, default=1, help="for each run of accuracy")
 given, flags = parser.parse_known_args()
+
+if given.only == "accuracy":
+    if flags or not given.keep:
+        parser.error("accuracy needs --keep, and takes no flags of train")
+    errors.main(given.data, given.run or errors.RUNS, range(given.seeds), given.keep)
+    sys.exit()
+[given.data] = given.data
 
 if given.only != "training":
     with tempfile.TemporaryDirectory() as scratch:
@@ -29,6 +42,8 @@ if given.only != "training":
                 given.name,
                 "--home",
                 home,
+                "--recipe",
+                "resnet50",
                 "--members",
                 "6",
                 "--size",

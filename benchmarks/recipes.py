@@ -1,4 +1,4 @@
-"""Counts the errors of `default` beside those of one ResNet50 trained by the paper's settings.
+"""Counts the errors of `resnet50` beside those of one ResNet50 trained by the paper's settings.
 
 `python -m benchmarks.recipes DATA... --keep DIR`. Each fold, or test split, is tested once, in
 float32 with every member. What DIR already holds is not trained again.
@@ -21,7 +21,7 @@ from tests.support.server import POLYVOTE
 
 RIVALS = {
     "paper": ["--recipe", "re", "--members", "1", "--size", "128"],
-    "default": ["--time-limit", "600"],
+    "resnet50": ["--recipe", "resnet50", "--time-limit", "600"],
 }
 
 

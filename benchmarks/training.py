@@ -53,7 +53,7 @@ def polyvote_loop(photos):
     from polyvote.training.networks import Backbone
     from polyvote.training.recipes import find_recipe
 
-    # The same work as the plain loop's, without the short cuts that `default` takes.
+    # The same work as the plain loop's, without the short cuts that `resnet50` takes.
     hardware, recipe, ends = set_up_hardware("cpu"), find_recipe("re", augmentation="flips"), []
     preprocessing = Preprocessing(height=SIZE, width=SIZE)
     with prepare(list_samples(photos), preprocessing, scratch=Path(tempfile.gettempdir())) as data:

@@ -1,23 +1,28 @@
 """Makes a version out of trained networks, with a record of what it takes to train it again."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from polyvote.common.arrays import Pixels
-from polyvote.models.fitting import fit_version
-from polyvote.models.gate import choose_probes, save_probes
+from polyvote.ensembling.fusion import weigh_by_loss
+from polyvote.models.fitting import LabelledOutputs, fit_version
+from polyvote.models.gate import choose_probes, save_probes, unlearned_views
 from polyvote.models.manifest import Bundle, Manifest, TrainingRecord
 from polyvote.models.provenance import Provenance
 from polyvote.training.checkpoints import TrainedNetwork
+from polyvote.training.datasets.folds import NOT_LEARNED
 from polyvote.training.datasets.splits import SET_ASIDE, Part
 from polyvote.training.datasets.training_data import TrainingData
-from polyvote.training.recipes import NetworkSpec, Recipe
+from polyvote.training.recipes import Entry, NetworkSpec, Recipe, plan_networks
 from polyvote.training.trainer import Trainer
 
 Trained = Mapping[NetworkSpec, TrainedNetwork]
+
+_MEANS = "mean", "weighted"
 
 
 def assemble(
@@ -29,21 +34,54 @@ def assemble(
     bare = Manifest(
         name=name, labels=dataset.labels, members=tuple(members.values()), training=record
     )
-    manifest = fit_version(bare, data.by_part(each.held_out for each in voters.values()), rule)
+    manifest = _fit(bare, list(voters.values()), data, rule)
 
     files = {digest: checkpoints.folder / digest for digest in manifest.digests}
     files |= {member.sha256: checkpoints.model_path(key) for key, member in members.items()}
     probes = checkpoints.folder / "probes"
     save_probes(probe_images(voters.values(), data, *SET_ASIDE), probes)
     set_aside = np.concatenate([data.parts[part] for part in SET_ASIDE])
-    used = Provenance(dataset.used(data.parts["train"]), dataset.used(set_aside))
+    learned = data.parts["train"]
+    if any(member.out_of_fold for member in manifest.members):
+        learned = np.flatnonzero(dataset.folds != NOT_LEARNED)
+    used = Provenance(dataset.used(learned), dataset.used(set_aside))
     return used.record(Bundle(manifest, files, probes), checkpoints.folder)
 
 
+def _fit(bare: Manifest, networks: list[TrainedNetwork], data: TrainingData, rule: str) -> Manifest:
+    """On the splits, enlarged by whatever cross-validation says of the training images."""
+    parts, train = data.by_part(each.held_out for each in networks), data.parts["train"]
+    answers = np.stack([each.on_train for each in networks])
+    voters = np.asarray(answers.any(axis=2).sum(axis=0))
+    # The user's own val says more than cross-validation can: it may come from another site.
+    if any(sample.split == "val" for sample in data.dataset.samples) and voters.any():
+        return fit_version(bare, parts, rule, weights=weigh_by_loss(*parts["tuning"]))
+    if not voters.any():
+        return fit_version(bare, parts, rule)
+
+    def joined(names: Iterable[str], rows: NDArray[np.bool_]) -> LabelledOutputs:
+        own = LabelledOutputs(answers[:, rows], data.dataset.targets[train[rows]])
+        members, targets = zip(*(parts[name] for name in names), own, strict=True)
+        return LabelledOutputs(np.concatenate(members, axis=1), np.concatenate(targets))
+
+    sides, complete = data.dataset.folds[train] % 2, voters == len(networks)
+    checked = complete & (sides == 1)
+    weights = weigh_by_loss(*joined(["tuning"], (voters > 0) & ~checked))
+    # Only a mean can do without the votes of the fine-tuned members.
+    whole = {"cross_validation": joined(SET_ASIDE, voters > 0)} if rule in _MEANS else {}
+    halves = {
+        "tuning": joined(["tuning"], complete & ~checked),
+        "check": joined(["check"], checked),
+    }
+    return fit_version(bare, whole | parts | halves, rule, weights=weights)
+
+
 def probe_images(networks: Iterable[TrainedNetwork], data: TrainingData, *parts: Part) -> Pixels:
-    answers = data.by_part(each.held_out for each in networks if each.summary.member)
+    members = [(each.summary.member, each.held_out) for each in networks if each.summary.member]
+    answers = data.by_part(held_out for _, held_out in members)
     chosen = choose_probes(np.concatenate([answers[part].members for part in parts], axis=1))
-    return data.dataset.pixels(np.concatenate([data.parts[part] for part in parts])[chosen])
+    pixels = data.dataset.pixels(np.concatenate([data.parts[part] for part in parts])[chosen])
+    return unlearned_views(pixels) if any(member.out_of_fold for member, _ in members) else pixels
 
 
 def training_record(
@@ -71,6 +109,8 @@ def training_record(
 
 def repeating_flags(recipe: Recipe, trained: Trained) -> str:
     """With these in place of a time limit, nothing is left for the clock to decide."""
+    if recipe.mix:
+        return f"--mix {','.join(_mix_as_trained(recipe, trained))}"
     members = _member_details(trained)
     size = [] if "size" in recipe.vary else [f"--size {recipe.size}"]
     length = f"--steps {','.join(str(details['steps']) for details in members)}"
@@ -79,10 +119,22 @@ def repeating_flags(recipe: Recipe, trained: Trained) -> str:
     return " ".join([*size, f"--members {len(members)}", length]).strip()
 
 
+def _mix_as_trained(recipe: Recipe, trained: Trained) -> Iterator[str]:
+    specs = plan_networks(recipe, seed=0)
+    entries = zip(specs, recipe.entries(recipe.mix, recipe.members), strict=True)
+    kinds = {spec.name: entry.kind for spec, entry in entries}
+    for spec, network in trained.items():
+        details: dict[str, Any] = network.summary.details
+        length = details["views"] if spec.is_frozen else details["steps"]
+        plain = spec.is_frozen and length == spec.settings.views == 1
+        yield str(Entry(kinds[spec.name], spec.settings.size, None if plain else length))
+
+
 def _settings_as_trained(recipe: Recipe, trained: Trained) -> dict[str, Any]:
     """The recipe's settings, with the members that were trained and what was really frozen."""
     members = _member_details(trained)
-    settings = recipe.model_dump(mode="json", exclude={"name"})
+    settings = recipe.model_dump(mode="json", exclude={"name", "smaller_mixes"})
+    settings["mix"] = list(_mix_as_trained(recipe, trained)) if recipe.mix else []
     strides = [details["frozen_stride"] for details in members]
     settings.update(members=len(members), frozen_stride=strides[0])
     settings["vary"].pop("frozen_stride", None)

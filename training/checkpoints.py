@@ -1,10 +1,11 @@
 """Keeps trained networks on disk, so that an interrupted run resumes."""
 
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from zipfile import BadZipFile
 
 import numpy as np
 import safetensors.torch
@@ -16,8 +17,10 @@ from polyvote.common.arrays import Probabilities
 from polyvote.common.files import atomic_write, hash_bytes, hash_file
 from polyvote.common.records import Record
 from polyvote.models.manifest import Member
-from polyvote.models.provenance import hash_list
 from polyvote.training.progress import Progress
+
+MAPS_FILE = "frozen-maps.db"
+"""A cache that only the training itself needs."""
 
 
 class TrainingSummary(Record):
@@ -25,7 +28,7 @@ class TrainingSummary(Record):
 
     seconds: float
     loop_seconds: float
-    """The part of `seconds` that grows with the number of epochs."""
+    """The part of `seconds` that grows with the epochs or, in a frozen member, the views."""
     details: dict[str, JsonValue]
     member: Member | None
     """None if it was not exported."""
@@ -40,7 +43,9 @@ class TrainingSummary(Record):
 class TrainedNetwork:
     summary: TrainingSummary
     held_out: Probabilities
-    """Its answers, [images, classes], on the images that it did not learn from."""
+    """Its answers, [images, classes], on the held-out images, by a fit that did not learn them."""
+    on_train: Probabilities
+    """The same on the training images. Only a frozen member has these; the rest are zeros."""
 
 
 @dataclass(frozen=True)
@@ -54,8 +59,8 @@ class Checkpoints:
 
     def save(self, key: str, trained: TrainedNetwork) -> None:
         """The summary is written last: it marks the network as finished."""
-        with atomic_write(self.folder / f"{key}.npy") as file:
-            np.save(file, trained.held_out)
+        with atomic_write(self.folder / f"{key}.npz") as file:
+            np.savez_compressed(file, held_out=trained.held_out, on_train=trained.on_train)
         self.write(f"{key}.json", trained.summary.model_dump_json().encode())
 
     def has_networks(self) -> bool:
@@ -66,9 +71,11 @@ class Checkpoints:
             summary = TrainingSummary.model_validate_json(
                 (self.folder / f"{key}.json").read_bytes()
             )
-            intact = not summary.member or hash_file(self.model_path(key)) == summary.member.sha256
-            return TrainedNetwork(summary, np.load(self.folder / f"{key}.npy")) if intact else None
-        except (OSError, ValueError, EOFError):
+            if summary.member and hash_file(self.model_path(key)) != summary.member.sha256:
+                return None
+            with np.load(self.folder / f"{key}.npz") as answers:
+                return TrainedNetwork(summary, **answers)
+        except (OSError, ValueError, EOFError, BadZipFile):
             return None
 
     def weights_path(self, key: str) -> Path:
@@ -86,9 +93,8 @@ class Checkpoints:
         packed = {name: value.cpu().contiguous() for name, value in state.items()}
         self.write(self.weights_path(key).name, safetensors.torch.save(packed))
 
-    def save_hashes(self, hashes: Iterable[str]) -> str:
-        """Write a member's `learned_from` file under its own hash, and return that."""
-        content = hash_list(hashes)
+    def store(self, content: bytes) -> str:
+        """Write a file that a member names, under its own hash, and return that."""
         self.write(digest := hash_bytes(content), content)
         return digest
 

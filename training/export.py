@@ -66,7 +66,9 @@ def check_export(
     member: Member, path: Path, files: Sequence[bytes], expected: Probabilities
 ) -> None:
     """Serve the original files' bytes through the export, and compare with PyTorch's answers."""
-    alone = Manifest.of("export", [member.model_copy(update={"learned_from": None})])
+    alone = Manifest.of(
+        "export", [member.model_copy(update={"learned_from": None, "out_of_fold": None})]
+    )
     with Ensemble(Bundle(alone, {member.sha256: path}), REFERENCE_OPTIONS) as ensemble:
         answers = ensemble.predict(files)
     for answer, wanted in zip(answers, expected, strict=True):

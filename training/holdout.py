@@ -2,14 +2,14 @@
 
 import random
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 
-from polyvote.common.arrays import Pixels
+from polyvote.common.arrays import Pixels, Probabilities
 from polyvote.common.concurrency import map_ahead
 from polyvote.common.errors import DataError, ImageError
 from polyvote.common.files import hash_bytes, hash_pixels
@@ -20,6 +20,7 @@ from polyvote.images.preprocessing import Preprocessing
 from polyvote.inference.ensemble import Ensemble
 from polyvote.inference.replies import Failure
 from polyvote.models.fitting import LabelledOutputs
+from polyvote.models.gate import unlearned_views
 from polyvote.models.manifest import Bundle, Manifest
 from polyvote.models.provenance import Provenance, Used
 from polyvote.registry import Registry
@@ -78,8 +79,12 @@ def score_holdout(
     options: PredictOptions,
     progress: Progress,
     most: float = np.inf,
+    exempt: Collection[str] = (),
 ) -> Holdout:
-    """Run the members on the samples, but for those that were `used` and their groups."""
+    """Run the members on the samples, but for those that were `used` and their groups.
+
+    Files with an `exempt` hash are run all the same.
+    """
     training, left_out = ensemble.manifest.training, Counter[str]()
     reasons = dict.fromkeys(used.fitted.hashes, "fitted") | dict.fromkeys(
         used.learned.hashes, "learned"
@@ -87,21 +92,21 @@ def score_holdout(
     groups = set(used.learned.groups | used.fitted.groups)
     # Ahead of scoring, which may stop before it reaches the file that gives a group away.
     grouped = [sample for sample in samples if sample.group]
-    known = dict(zip(grouped, map(reasons.get, map_ahead(_file_hash, grouped)), strict=True))
-    groups |= {str(sample.group_key) for sample, reason in known.items() if reason}
+    hashes = dict(zip(grouped, map_ahead(_file_hash, grouped), strict=True))
+    groups |= {str(sample.group_key) for sample, own in hashes.items() if own in reasons}
     skipped = {label.casefold() for label in training.skipped_labels} if training else set()
     wanted = []
     for sample in samples:
         if sample.label.casefold() in skipped:
             left_out["skipped"] += 1
-        elif sample.group_key in groups:
-            left_out[known[sample] or "same_group"] += 1
+        elif sample.group_key in groups and hashes[sample] not in exempt:
+            left_out[reasons.get(hashes[sample], "same_group")] += 1
         else:
             wanted.append(sample)
 
     labelled = [(sample.path, sample.label) for sample in wanted]
     on_progress = partial(progress.update, "Classifying")
-    scores = score(ensemble, labelled, reasons, options, on_progress, most)
+    scores = score(ensemble, labelled, reasons, options, on_progress, most, exempt)
     left_out.update(scores.left_out.values())
     groups |= {key for position in scores.left_out if (key := wanted[position].group_key)}
     labels = defaultdict(set)
@@ -109,7 +114,7 @@ def score_holdout(
         labels[pixel_hash].add(target)
     rows = []
     for row, position in enumerate(scores.positions):
-        if wanted[position].group_key in groups:
+        if wanted[position].group_key in groups and scores.hashes[row][0] not in exempt:
             left_out["same_group"] += 1
         elif training and len(labels[scores.hashes[row][1]]) > 1:
             left_out["skipped"] += 1
@@ -146,6 +151,8 @@ class RefitData:
     left_out: int
     failures: tuple[Failure, ...]
     largest: Preprocessing
+    learned: Collection[str]
+    """The hashes of the files that some members have learned."""
 
     @property
     def used(self) -> Used:
@@ -160,13 +167,24 @@ class RefitData:
         preprocessing = self.largest.model_copy(
             update={"crop_share": self.largest.crop_share and 1}
         )
-        return np.stack([preprocessing.decode(read_file(image.sample.path)) for image in images])
+        pixels = np.stack([preprocessing.decode(read_file(image.sample.path)) for image in images])
+        if learned := [n for n, image in enumerate(images) if image.file_hash in self.learned]:
+            pixels[learned] = unlearned_views(pixels[learned])
+        return pixels
 
 
 def gather_refit_data(
-    ensemble: Ensemble, learned: Used, data: Path, known: Mapping[str, str], progress: Progress
+    ensemble: Ensemble,
+    learned: Used,
+    out_of_fold: Mapping[str, Probabilities],
+    data: Path,
+    known: Mapping[str, str],
+    progress: Progress,
 ) -> RefitData:
-    """`known` maps files' hashes to the splits that `train` gave them."""
+    """`known` maps files' hashes to the splits that `train` gave them.
+
+    A learned image can serve only if it has `out_of_fold` answers.
+    """
     manifest, listed = ensemble.manifest, list_samples(data).samples
     # With no record of what a member learned from, a train split is the likeliest answer.
     splits = ("train", "test") if manifest.unrecorded_members else ("test",)
@@ -183,8 +201,11 @@ def gather_refit_data(
     )
     # Everything is fitted again, so the earlier tuning and check images may serve again.
     used = Provenance(learned | _as_used(ensemble, barred, progress), Used())
-    holdout = score_holdout(ensemble, samples, used, PredictOptions(), progress, most)
+    holdout = score_holdout(ensemble, samples, used, PredictOptions(), progress, most, out_of_fold)
     scores = holdout.scores
+    for row, (file_hash, _) in enumerate(scores.hashes):
+        if (answers := out_of_fold.get(file_hash)) is not None:
+            np.copyto(scores.members[:, row], answers, where=answers.any(axis=1, keepdims=True))
     images = [
         Image(sample, *hashes, slot=row)
         for row, (sample, hashes) in enumerate(zip(holdout.samples, scores.hashes, strict=True))
@@ -205,6 +226,7 @@ def gather_refit_data(
         left_out=sum(holdout.left_out.values()),
         failures=scores.failures,
         largest=max((m.preprocessing for m in manifest.members), key=lambda p: p.height * p.width),
+        learned=out_of_fold.keys(),
     )
 
 

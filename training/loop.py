@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 import torch
 from torch import nn
-from torch.optim import swa_utils
 
 from polyvote.common.arrays import Probabilities, softmax
 from polyvote.common.errors import TrainingError
@@ -19,7 +18,7 @@ from polyvote.ensembling.metrics import log_loss
 from polyvote.training.activations import parameter_multipliers
 from polyvote.training.data_loaders import DataLoader, even_batches, sample_batches
 from polyvote.training.hardware import Hardware, mixed_precision
-from polyvote.training.networks import head_parameters
+from polyvote.training.networks import head_parameters, start_training
 from polyvote.training.recipes import Settings
 
 _MIN_LOOP_SHARE = 0.5  # of a network's time, however slow the scoring after it will be
@@ -78,7 +77,7 @@ def fit(
     train_step, early_stopping = TrainStep(network, settings, hardware), _EarlyStopping(network)
     started, steps, images, progress = time.monotonic(), 0, 0, 0.0
     for epoch, batches in enumerate(sample_batches(len(loader), settings, seed)):
-        network.train()
+        start_training(network)
         max_steps = duration.steps or duration.epochs * len(batches)
         for inputs, targets in loader.batches(batches, epoch):
             loss = train_step(inputs, targets, progress)
@@ -106,8 +105,21 @@ def fit(
     count = min(batch_norm_images(settings), max(images, _MIN_BATCH_NORM_IMAGES))
     sample = np.random.default_rng(seed).permutation(len(loader))[:count]
     with mixed_precision(network, hardware):
-        swa_utils.update_bn(loader.batches(even_batches(sample, settings)), network)
+        _update_batch_norms(network, loader.batches(even_batches(sample, settings)))
     return result
+
+
+@torch.no_grad()
+def _update_batch_norms(network: nn.Module, batches: Iterator[tuple[torch.Tensor, Any]]) -> None:
+    """As PyTorch's `update_bn`, which would change the frozen ones too."""
+    momenta = {norm: norm.momentum for norm in start_training(network)}
+    for norm in momenta:
+        norm.reset_running_stats()
+        norm.momentum = None  # a plain average
+    for inputs, _ in batches if momenta else ():
+        network(inputs)
+    for norm, momentum in momenta.items():
+        norm.momentum = momentum
 
 
 def batch_norm_images(settings: Settings) -> int:
@@ -168,7 +180,9 @@ class TrainStep:
         """Learn from one batch and return its loss. `progress` runs from 0 to 1."""
         self._follow_schedule(progress)
         with mixed_precision(self._network, self._hardware):
-            loss = nn.functional.cross_entropy(self._network(inputs), targets)
+            loss = nn.functional.cross_entropy(
+                self._network(inputs), targets, label_smoothing=self._settings.label_smoothing
+            )
         torch.autograd.backward(self._scaler.scale(loss))
         self._scaler.step(self._optimiser)
         self._scaler.update()

@@ -17,7 +17,7 @@ from polyvote.inference.replies import Failure
 from polyvote.models.fitting import LabelledOutputs, fit_version
 from polyvote.models.gate import MIN_IMAGES, choose_probes, load_probes, save_probes
 from polyvote.models.manifest import Bundle, Manifest
-from polyvote.models.provenance import Provenance
+from polyvote.models.provenance import Provenance, out_of_fold_answers
 from polyvote.models.variants import Variant
 from polyvote.registry import Registry
 from polyvote.training.datasets.splits import SET_ASIDE
@@ -63,7 +63,8 @@ def optimize_version(
     used = find_provenance(registry, bundle)
     with Ensemble(bundle, options, registry.home) as ensemble:
         known = registry.placements(reference.name)
-        held_out = gather_refit_data(ensemble, used.learned, data, known, progress)
+        out_of_fold = out_of_fold_answers(bundle)
+        held_out = gather_refit_data(ensemble, used.learned, out_of_fold, data, known, progress)
     sizes, manifest = _refit(bundle, held_out, wanted)
     made, variant = None, None
     if manifest is not source:
@@ -133,4 +134,9 @@ def _refit(
         name=source.name, labels=source.labels, members=members, training=source.training
     )
     own = {name: LabelledOutputs(part.members[kept], part.targets) for name, part in parts.items()}
-    return sizes, fit_version(bare, own, source.fusion.rule, mode)
+    weights = None
+    if source.fusion.weights and any(member.out_of_fold for member in members):
+        # They were fitted on every image, and here there is only the tuning split.
+        weights = tuple(np.take(source.fusion.weights, kept).tolist())
+        weights = tuple(weight / sum(weights) for weight in weights)
+    return sizes, fit_version(bare, own, source.fusion.rule, mode, weights)

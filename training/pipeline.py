@@ -19,6 +19,7 @@ from polyvote.registry import Registry, storage_errors
 from polyvote.training.assembly import assemble, probe_images, repeating_flags, training_record
 from polyvote.training.checkpoints import Checkpoints, TrainedNetwork, open_checkpoints
 from polyvote.training.datasets import Listing, Part, list_samples
+from polyvote.training.datasets.decoding import usual_side
 from polyvote.training.datasets.splits import SET_ASIDE
 from polyvote.training.datasets.training_data import load_training_data
 from polyvote.training.hardware import limited_cores
@@ -27,9 +28,10 @@ from polyvote.training.progress import Progress
 from polyvote.training.quantising import attach_int8
 from polyvote.training.recipes import NetworkSpec, Recipe, plan_networks
 from polyvote.training.scheduling.budget import TimeBudget
-from polyvote.training.scheduling.costs import CostModel, Profiler
+from polyvote.training.scheduling.costs import ArithmeticProfiler, CostModel, Profiler
 from polyvote.training.scheduling.executor import Executor, Resources
-from polyvote.training.scheduling.scheduler import open_executor, train_networks
+from polyvote.training.scheduling.mix import MixPlanner
+from polyvote.training.scheduling.scheduler import open_executor, train_mix, train_networks
 from polyvote.training.trainer import Trainer
 
 _INT8_SHARE = 0.1  # of a time limit, at most
@@ -53,6 +55,11 @@ class Job:
     """Settings that the user named, which a time limit leaves as they are."""
     started: float = field(default_factory=time.monotonic)
 
+    @property
+    def seconds(self) -> float | None:
+        """What the plan has to fit."""
+        return self.time_limit_s or self.recipe.usual_time_s
+
 
 @dataclass(frozen=True)
 class Plan:
@@ -61,6 +68,8 @@ class Plan:
     recipe: Recipe
     budget: TimeBudget | None
     int8: bool
+    planner: MixPlanner | None = None
+    """Of a mix, which is planned again as its members finish."""
 
 
 def train(job: Job, registry: Registry, progress: Progress) -> Manifest:
@@ -75,8 +84,9 @@ def _train(job: Job, registry: Registry, progress: Progress) -> Manifest:
     listing = list_samples(job.data)
     registry.check_store()
     requested = plan_networks(job.recipe, job.seed)
-    backbones = Backbones(requested)
-    backbones.check_freezing(requested)
+    backbones = Backbones(progress.note)
+    if not (job.recipe.mix and job.seconds):  # whose weights are fetched as the plan has room
+        backbones.prepare(requested)
 
     with (
         open_executor(job.resources, requested, registry.home, progress) as executor,
@@ -84,9 +94,10 @@ def _train(job: Job, registry: Registry, progress: Progress) -> Manifest:
         open_checkpoints(registry.home / "runs" / _run_name(job), progress) as checkpoints,
     ):
         # 1. Plan. It chooses the size to decode at, so it has only the listing to go by.
-        profiler = Profiler(backbones, executor, checkpoints)
+        timing = ArithmeticProfiler if job.recipe.mix else Profiler
+        profiler = timing(backbones, executor, checkpoints)
         expected = CostModel(profiler, executor.workers, *_expected_counts(listing))
-        plan = _plan(job, expected, executor.hardware.device, checkpoints, progress)
+        plan = _plan(job, listing, expected, executor.hardware.device, checkpoints, progress)
 
         # 2. Load.
         with load_training_data(
@@ -99,9 +110,11 @@ def _train(job: Job, registry: Registry, progress: Progress) -> Manifest:
             known=cast(dict[str, Part], registry.placements(job.name)),
         ) as data:
             progress.note(data.summary())
+            if any(spec.settings.head == "ridge" for spec in requested):
+                progress.note(data.folds_summary())
 
             # 3. Train.
-            trainer = Trainer(data, backbones, executor.hardware, checkpoints)
+            trainer = Trainer(data, backbones, executor.hardware, checkpoints, registry.home)
             costs = CostModel(profiler, executor.workers, *data.counts)
             recipe, trained = _train_members(job, plan, trainer, executor, costs, progress)
 
@@ -126,13 +139,23 @@ def _train(job: Job, registry: Registry, progress: Progress) -> Manifest:
 
 
 def _plan(
-    job: Job, costs: CostModel, device: str, checkpoints: Checkpoints, progress: Progress
+    job: Job,
+    listing: Listing,
+    costs: CostModel,
+    device: str,
+    checkpoints: Checkpoints,
+    progress: Progress,
 ) -> Plan:
-    int8 = job.int8 and device == "cpu"
-    if not (seconds := job.time_limit_s or job.recipe.usual_time_s):
+    # Of a mix, int8 would speed up only the ResNets, which are a small share of its work.
+    int8 = job.int8 and device == "cpu" and not job.recipe.mix
+    if not (seconds := job.seconds):
         return Plan(job.recipe, None, int8)
 
     budget = TimeBudget(seconds, job.started, bool(job.time_limit_s), job.fixed)
+    if job.recipe.mix:
+        side = usual_side(listing.samples, job.reading, job.recipe.size)
+        planner = MixPlanner(job.recipe, costs, job.fixed, side)
+        return Plan(planner.plan([], budget), budget, int8, planner)
     # Another plan, for other workers, would have no use for the networks that are finished.
     saved = checkpoints.folder / f"plan-for-{costs.train_images}"
     if checkpoints.has_networks() and saved.is_file():
@@ -162,12 +185,16 @@ def _train_members(
             networks, trainer, executor, costs, progress, stage=stage, export=True, budget=budget
         )
 
-    networks = plan_networks(recipe, job.seed)
-    trained = run(networks, "Training")
-    if budget:
-        if len(trained) == len(networks):
+    if budget and plan.planner:
+        planner = dataclasses.replace(plan.planner, costs=costs)
+        recipe, trained = train_mix(planner, job.seed, trainer, executor, budget, progress)
+    else:
+        networks = plan_networks(recipe, job.seed)
+        trained = run(networks, "Training")
+        if budget and len(trained) == len(networks):
             recipe = budget.extended(job.recipe, recipe, costs)
             trained |= run(plan_networks(recipe, job.seed)[len(networks) :], "Training more")
+    if budget:
         flags = repeating_flags(recipe, trained)
         progress.note(f"To repeat this plan, train with `{flags}` and no time limit.")
     return recipe, trained
@@ -216,8 +243,7 @@ def _add_int8(
 def _run_name(job: Job) -> str:
     """The same for runs that can use each other's networks."""
     # Under a time limit, how long a member trains depends on how many there are.
-    timed = job.time_limit_s or job.recipe.usual_time_s
-    settings = job.recipe.model_dump(exclude={"fusion"} if timed else {"fusion", "members"})
+    settings = job.recipe.model_dump(exclude={"fusion"} if job.seconds else {"fusion", "members"})
     return f"{job.name}-{hash_bytes(repr((settings, job.seed, job.time_limit_s)).encode())[:12]}"
 
 

@@ -3,11 +3,13 @@
 A new setting is a field of `Settings`, which the data loader, the loop and the backbone all get.
 """
 
+import itertools
+import re
 import tomllib
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
 import numpy as np
 from pydantic import (
@@ -25,13 +27,15 @@ from polyvote.common.options import MAX_INPUT_SIDE, MAX_MEMBERS
 from polyvote.common.records import Record, validating
 from polyvote.ensembling.fusion import RULES
 from polyvote.training.activations import ACTIVATIONS
-from polyvote.training.augmentations import AUGMENTATIONS, growth
+from polyvote.training.augmentations import AUGMENTATIONS, find_augmentation, growth
 from polyvote.training.perturbations import PERTURBATIONS
 
 BUILT_IN = {
     path.stem: path for path in sorted(Path(__file__).with_name("recipe_files").glob("*.toml"))
 }
 ORIGINAL_PEP = "pep"
+_LAST_STRIDE = 32
+_UNMIXED_MEMBERS = 6
 
 
 def _one_of(choices: Collection[str]) -> AfterValidator:
@@ -63,6 +67,11 @@ class Settings(Record):
     learning_rate: PositiveFloat = 0.001
     head_rate_factor: PositiveFloat = 20
     centre_head: bool = False
+    label_smoothing: Annotated[float, Field(ge=0, lt=1)] = 0
+    head: Literal["linear", "ridge"] = "linear"
+    """`ridge` replaces the last layer afterwards, by one fitted to features from every stage."""
+    views: Annotated[float, Field(gt=0, le=100)] = 1
+    """Passes over the images for a ridge head: the first as they are, the others augmented."""
     frozen_stride: NonNegativeInt = 0
     freezing_optional: bool = False
     """Whether a network with nothing to freeze trains whole. Otherwise it is refused."""
@@ -75,10 +84,48 @@ class Settings(Record):
     perturbation: Annotated[str, _one_of([*PERTURBATIONS, ORIGINAL_PEP, "none"])] = "none"
     copies: Annotated[int, Field(ge=1, le=100)] = 5
 
+    @property
+    def is_frozen(self) -> bool:
+        """Whether nothing is left to learn by gradient descent."""
+        return self.head == "ridge" and self.frozen_stride >= _LAST_STRIDE
+
+    @model_validator(mode="after")
+    def _check_head(self) -> Self:
+        if self.head == "ridge" and (self.activations or self.perturbation != "none"):
+            raise ValueError("a ridge head cannot be combined with activations or a perturbation")
+        return self
+
 
 # Networks that agree in these settings are timed once, and checked once before training.
 AFFECT_SPEED = {"architecture", "weights", "size", "batch_size", "activations", "frozen_stride"}
-AFFECT_FREEZING = {"architecture", "weights", "activations", "frozen_stride", "perturbation"}
+AFFECT_FREEZING = {
+    "architecture",
+    "weights",
+    "activations",
+    "frozen_stride",
+    "perturbation",
+    "head",
+}
+
+
+class Entry(NamedTuple):
+    """One member of a mix, written `KIND`, `KIND:SIZE` or `KIND:SIZE:LENGTH`."""
+
+    kind: str
+    size: int | None = None
+    length: float | None = None
+    """Its views if it is frozen, and otherwise its steps."""
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        if not (found := re.fullmatch(r"([\w.-]+)(?::(\d*)(?::(\d+\.?\d*))?)?", text.strip())):
+            raise ValueError(f"{text[:40]!r} is not KIND, KIND:SIZE or KIND:SIZE:LENGTH")
+        kind, size, length = found.groups()
+        return cls(kind.lower(), int(size) if size else None, float(length) if length else None)
+
+    def __str__(self) -> str:
+        length = f"{self.length:f}".rstrip("0").rstrip(".") if self.length else ""
+        return f"{self.kind}:{self.size or ''}:{length}".rstrip(":")
 
 
 class Recipe(Settings):
@@ -92,17 +139,46 @@ class Recipe(Settings):
     """Members and epochs are cut to fit this, unless the user names either."""
     smallest_size: Size | None = None
     """How far images may shrink where time is short."""
+    kinds: dict[str, dict[str, Any]] = Field(default_factory=dict)
+    """By name, the settings in which each kind of member differs from the recipe's own."""
+    mix: tuple[str, ...] = ()
+    """Its members, each as an `Entry`. Without any, all have the recipe's own settings."""
+    smaller_mixes: tuple[Annotated[tuple[str, ...], Field(min_length=1)], ...] = ()
+    """To choose from when time is short. The first member of the first is timed."""
 
     def settings_of(self, index: int) -> Settings:
-        shared = self.model_dump(include=set(Settings.model_fields))
         own = {setting: values[index % len(values)] for setting, values in self.vary.items()}
-        return Settings.model_validate(shared | own)
+        shared = self.settings_for(self.entries(self.mix, index + 1)[index]) if self.mix else self
+        return Settings.model_validate(shared.model_dump(include=set(Settings.model_fields)) | own)
+
+    def settings_for(self, entry: Entry) -> Settings:
+        if entry.kind not in self.kinds:
+            kinds = f"choose from {', '.join(self.kinds)}" if self.kinds else "this recipe has none"
+            raise ValueError(f"there is no kind of member {entry.kind!r}; {kinds}")
+        values = self.model_dump(include=set(Settings.model_fields)) | self.kinds[entry.kind]
+        length = "views" if Settings.model_validate(values).is_frozen else "steps"
+        own = {"size": entry.size, length: entry.length}
+        return Settings.model_validate(values | {k: v for k, v in own.items() if v is not None})
+
+    def entries(self, mix: Iterable[str], members: int) -> list[Entry]:
+        """Past the end of a mix its fine-tuned members repeat: frozen ones would all be alike."""
+        listed = list(map(Entry.parse, mix))
+        tuned = [entry for entry in listed if not self.settings_for(entry).is_frozen]
+        return list(itertools.islice(itertools.chain(listed, itertools.cycle(tuned)), members))
+
+    def with_mix(self, entries: Collection[Entry]) -> Self:
+        return self.model_copy(update={"mix": tuple(map(str, entries)), "members": len(entries)})
 
     @model_validator(mode="after")
     def _check_members(self) -> Self:
+        with validating(f"the recipe {self.name} cannot mix its members that way"):
+            for mix in (self.kinds, self.mix, *self.smaller_mixes):
+                self.entries(mix, 0)  # builds the settings of each
+        if self.mix and len(self.entries(self.mix, self.members)) < self.members:
+            raise ValueError(f"the mix has fewer than {self.members} members, and none to repeat")
         for index in range(max(map(len, self.vary.values()), default=0)):
             with validating(f"the recipe {self.name} cannot vary its members that way"):
-                self.settings_of(index)
+                self.settings_of(index % self.members if self.mix else index)
         return self
 
 
@@ -116,7 +192,11 @@ def find_recipe(name: str, **changes: object) -> Recipe:
         given["vary"] = {"steps": list(steps)}
         del given["steps"]
     with validating(f"cannot train the recipe {name} with these settings"):
-        return Recipe.model_validate(_changed(_read(name), given))
+        recipe = _changed(_read(name), given)
+        if isinstance(mix := recipe.get("mix"), list | tuple) and mix:
+            # Unlike members need weights, or a weak one would count as much as the best.
+            recipe = {"members": len(mix), "fusion": "weighted"} | recipe
+        return Recipe.model_validate(recipe)
 
 
 def _read(name: str, *, as_base: bool = False) -> dict[str, Any]:
@@ -139,15 +219,42 @@ def _changed(recipe: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
     if not isinstance(more := changes.get("vary", {}), dict):
         raise InvalidInputError("in a recipe, vary is a table of lists")
     named = changes.keys() | more.keys()
+    if recipe.get("mix") or "mix" in changes:
+        recipe = _changed_mix(recipe, changes, named)
     dropped = {"smallest_size"} if "size" in changes else set()
-    if changes.keys() & {"members", "epochs"} or "steps" in named:
+    if changes.keys() & {"members", "epochs", "mix"} or "steps" in named:
         dropped.add("usual_time_s")
     dropped |= {"steps"} if "epochs" in named else set()
     dropped |= {"freezing_optional"} if "frozen_stride" in named else set()
     replaced = changes.keys() | dropped
     vary = {key: values for key, values in recipe.get("vary", {}).items() if key not in replaced}
     kept = {key: value for key, value in recipe.items() if key not in dropped}
-    return kept | changes | {"vary": vary | more}
+    kinds = changes.get("kinds", {})
+    kinds = recipe.get("kinds", {}) | kinds if isinstance(kinds, dict) else kinds
+    return kept | changes | {"vary": vary | more, "kinds": kinds}
+
+
+def _changed_mix(
+    recipe: dict[str, Any], changes: dict[str, Any], named: set[str]
+) -> dict[str, Any]:
+    """What is `named` holds for every member, whatever its kind says."""
+    # With one of these, the user has a network of their own in mind.
+    if named & AFFECT_FREEZING and "mix" not in changes:
+        return (
+            {"members": _UNMIXED_MEMBERS} | recipe | {"mix": (), "smaller_mixes": (), "kinds": {}}
+        )
+    mixes = [*recipe.get("smaller_mixes", ()), recipe.get("mix", ())]
+    if "size" in named:
+        mixes = [[str(Entry.parse(each)._replace(size=None)) for each in mix] for mix in mixes]
+    kinds = {
+        kind: {setting: value for setting, value in own.items() if setting not in named}
+        for kind, own in recipe.get("kinds", {}).items()
+    }
+    recipe = recipe | {"kinds": kinds, "smaller_mixes": mixes[:-1], "mix": mixes[-1]}
+    if "mix" in changes:
+        recipe.pop("members", None)
+        recipe["smaller_mixes"] = ()
+    return recipe
 
 
 @dataclass(frozen=True)
@@ -167,7 +274,20 @@ class NetworkSpec:
         return self.parent or self
 
     @property
+    def is_frozen(self) -> bool:
+        return self.settings.is_frozen
+
+    @property
+    def views(self) -> float:
+        """An augmentation that mixes images with one another would leak between the folds."""
+        settings = self.settings
+        fresh = find_augmentation(settings.augmentation, settings.flips).fresh
+        return settings.views if fresh else min(1, settings.views)
+
+    @property
     def epochs(self) -> int:
+        if self.is_frozen:
+            return 0
         if self.parent:
             return int(self.settings.perturbation != ORIGINAL_PEP)
         return self.settings.epochs
@@ -175,7 +295,7 @@ class NetworkSpec:
     @property
     def steps(self) -> int | None:
         """In place of its epochs."""
-        return None if self.parent else self.settings.steps
+        return None if self.parent or self.is_frozen else self.settings.steps
 
     def images_shown(self, train_images: int) -> int:
         """In all its training."""

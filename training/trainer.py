@@ -2,33 +2,46 @@
 
 import contextlib
 import copy
+import math
+import shutil
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from importlib.metadata import version
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from safetensors.torch import load_file
 from torch import nn
 
-from polyvote.common.arrays import Indices
+from polyvote.common.arrays import Indices, Probabilities
 from polyvote.common.files import hash_bytes, hash_file
 from polyvote.ensembling.metrics import log_loss
 from polyvote.exchange.onnx_check import Embedded
 from polyvote.images.preprocessing import Preprocessing
 from polyvote.models.manifest import Member
-from polyvote.training.checkpoints import Checkpoints, TrainedNetwork, TrainingSummary
+from polyvote.models.provenance import answer_list, hash_list
+from polyvote.training.augmentations import find_augmentation
+from polyvote.training.checkpoints import MAPS_FILE, Checkpoints, TrainedNetwork, TrainingSummary
 from polyvote.training.data_loaders import DataLoader, training_loader
+from polyvote.training.datasets.splits import SET_ASIDE
 from polyvote.training.datasets.training_data import TrainingData
 from polyvote.training.export import check_export, export_onnx
+from polyvote.training.feature_cache import FeatureCache
 from polyvote.training.hardware import Hardware
 from polyvote.training.loop import DivergedError, Duration, FitResult, centred_head, fit, predict
 from polyvote.training.networks import Backbones, last_frozen_layer
+from polyvote.training.networks.freezing import CachedFrozenStages
+from polyvote.training.networks.pooling import find_stages
 from polyvote.training.perturbations import add_kernel_noise, perturb, search_sigma
 from polyvote.training.recipes import ORIGINAL_PEP, NetworkSpec, Settings
+from polyvote.training.ridge_member import FeaturePool, fit_ridge_member
 
 _SIGMA_SEARCH_COPIES = 5
 _LR_FACTORS_TO_TRY = 1, 0.3, 0.1
+_FEATURE_BYTES, _MAP_BYTES = 2 << 30, 8 << 30
+_CACHED_STRIDE = 8  # earlier maps are larger, and cheaper to compute
 
 
 @dataclass(frozen=True)
@@ -44,10 +57,17 @@ class Task:
 
 class Trainer:
     def __init__(
-        self, data: TrainingData, backbones: Backbones, hardware: Hardware, checkpoints: Checkpoints
+        self,
+        data: TrainingData,
+        backbones: Backbones,
+        hardware: Hardware,
+        checkpoints: Checkpoints,
+        home: Path | None = None,
     ) -> None:
+        """With a `home`, the features of frozen members are kept there for later runs."""
         self.data, self.backbones = data, backbones
         self.hardware, self.checkpoints = hardware, checkpoints
+        self._home = home
         self._fingerprint = data.dataset.fingerprint
 
     def key(self, spec: NetworkSpec) -> str:
@@ -77,13 +97,31 @@ class Trainer:
         network, details, result = self._fit(spec, task.duration, on_step)
         details |= {"epochs": round(result.epochs, 2), "steps": result.steps}
         details["augmentation"] = settings.augmentation
-        held_out = predict(network, self._loader(settings, data.held_out), settings)
+        if settings.head == "ridge":
+            pool = self._feature_pool(spec, network)
+            seconds = task.duration.seconds if spec.is_frozen else math.inf
+            network, answers, learned, details["views"], details["penalty"] = fit_ridge_member(
+                spec,
+                pool,
+                data,
+                self._preprocessing(settings),
+                seconds - (time.monotonic() - started),
+                self.checkpoints.folder,
+                on_step if spec.is_frozen else lambda _: None,
+            )
+            if spec.is_frozen:
+                result = FitResult(0, pool.seconds, images=pool.images)
+        else:
+            learned = data.parts["train"]
+            answers = np.zeros((len(data.dataset), len(data.dataset.labels)))
+            held_out = self._loader(settings, data.held_out)
+            answers[data.held_out] = predict(network, held_out, settings)
         if task.copy_perturbations:
             self.checkpoints.save_weights(self.key(spec), network.state_dict())
         if ORIGINAL_PEP in task.copy_perturbations:
             # Now, or copies on different workers would each search.
             self._sigma(spec, network.cpu())
-        member = self._export(spec, network, details) if task.export else None
+        member = self._export(spec, network, details, learned, answers) if task.export else None
         summary = TrainingSummary(
             seconds=time.monotonic() - started,
             loop_seconds=result.seconds,
@@ -93,8 +131,33 @@ class Trainer:
             timed=result.timed,
             fallback=self.hardware.fallback,
         )
-        self.checkpoints.save(self.key(spec), trained := TrainedNetwork(summary, held_out))
+        trained = TrainedNetwork(summary, answers[data.held_out], answers[data.parts["train"]])
+        self.checkpoints.save(self.key(spec), trained)
         return trained
+
+    def _feature_pool(self, spec: NetworkSpec, network: nn.Module) -> FeaturePool:
+        cache = None
+        if self._home and spec.is_frozen:
+            cache = FeatureCache(self._home / "cache" / "features.db", _FEATURE_BYTES)
+        return FeaturePool(network, self.hardware, cache, self._frozen_name(spec.settings))
+
+    def _frozen_name(self, settings: Settings) -> str:
+        """The same exactly when the frozen layers make the same of an input."""
+        start = settings.architecture, self.backbones[settings].weights_hash, settings.frozen_stride
+        return repr((start, self.hardware, version("polyvote"), version("timm")))
+
+    def _with_cached_stages(self, network: nn.Module, settings: Settings) -> nn.Module:
+        """Where that saves time. A GPU computes the stages faster than a disk can read them."""
+        repeats = find_augmentation(settings.augmentation, settings.flips).repeats
+        worthwhile = self.hardware.device == "cpu" and settings.frozen_stride >= _CACHED_STRIDE
+        if not (worthwhile and repeats and last_frozen_layer(network) and find_stages(network)):
+            return network
+        # With the run's own files, which go when it ends: images can be rebuilt from these maps.
+        (folder := self.checkpoints.folder).mkdir(parents=True, exist_ok=True)
+        room = min(_MAP_BYTES, shutil.disk_usage(folder).free // 4)
+        cache = FeatureCache(folder / MAPS_FILE, room)
+        name = self._frozen_name(settings)
+        return CachedFrozenStages(network, settings.frozen_stride, cache, name)
 
     def _fit(
         self, spec: NetworkSpec, duration: Duration, on_step: Callable[[float], None]
@@ -117,8 +180,9 @@ class Trainer:
             fresh = settings.centre_head and not spec.parent
             head = centred_head(network) if fresh else contextlib.nullcontext()
             with contextlib.suppress(DivergedError), head:
+                learner = self._with_cached_stages(network, settings)
                 result = fit(
-                    network, loader, tuning, gentler, self.hardware, duration, spec.seed, on_step
+                    learner, loader, tuning, gentler, self.hardware, duration, spec.seed, on_step
                 )
                 return network, details | {"learning_rate": lr}, result
         raise DivergedError(
@@ -158,17 +222,30 @@ class Trainer:
             self.checkpoints.write(path.name, repr(float(search_sigma(loss))).encode())
         return float(path.read_text())
 
-    def _export(self, spec: NetworkSpec, network: nn.Module, details: dict[str, Any]) -> Member:
+    def _export(
+        self,
+        spec: NetworkSpec,
+        network: nn.Module,
+        details: dict[str, Any],
+        learned: Indices,
+        answers: Probabilities,
+    ) -> Member:
         settings, data = spec.settings, self.data
         expected = predict(network, self._loader(settings, data.parity_images, "cpu"), settings)
         path = self.checkpoints.model_path(self.key(spec))
         about = Embedded(labels=data.dataset.labels, preprocessing=self._preprocessing(settings))
         export_onnx(network, about, path)
+        set_aside = np.concatenate([data.parts[part] for part in SET_ASIDE])
+        hashes = data.dataset.file_hashes
+        out_of_fold = {hashes[i]: answers[i] for i in np.intersect1d(set_aside, learned)}
         member = Member(
             name=spec.name,
             sha256=hash_file(path),
             **dict(about),
-            learned_from=self.checkpoints.save_hashes(data.learned_hashes(settings.size)),
+            learned_from=self.checkpoints.store(
+                hash_list(data.learned_hashes(settings.size, learned))
+            ),
+            out_of_fold=self.checkpoints.store(answer_list(out_of_fold)) if out_of_fold else None,
             architecture=settings.architecture,
             seed=spec.seed,
             details=details,

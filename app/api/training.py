@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, Protocol, cast
+from typing import TYPE_CHECKING, Any, Protocol, cast
 
 from polyvote.app.api.keywords import Keywords, read_keywords, show_keywords
 from polyvote.app.api.training_options import TrainOptions
@@ -14,7 +14,7 @@ from polyvote.app.progress import ProgressDisplay
 from polyvote.common.errors import TrainingError
 
 if TYPE_CHECKING:
-    from polyvote.ensembling.metrics import Metrics
+    from polyvote.ensembling.metrics import MeasuredOn, Metrics
     from polyvote.models.manifest import Manifest
 
 
@@ -40,8 +40,8 @@ class TrainResult:
         return self.manifest.reference
 
     @property
-    def metrics(self) -> dict[Literal["check", "test"], "Metrics"]:
-        """By split: `check`, and `test` if the data has one."""
+    def metrics(self) -> dict["MeasuredOn", "Metrics"]:
+        """`check`; `cross_validation` if a member is frozen; and `test` if the data has one."""
         return self.manifest.metrics
 
     def _headline(self) -> str:
@@ -49,15 +49,17 @@ class TrainResult:
         size = f"{members} member{'s' * (members > 1)}, {classes} classes"
         return f"{self.reference} ({'live' if self.live else 'not live'}): {size}"
 
+    def _titled(self) -> list[tuple[str, "Metrics"]]:
+        from polyvote.ensembling.metrics import TITLES
+
+        return [(TITLES[split], metrics) for split, metrics in self.metrics.items()]
+
     def __repr__(self) -> str:
-        splits = (f"The {split} split: {metrics}" for split, metrics in self.metrics.items())
+        splits = (f"{title}: {metrics}" for title, metrics in self._titled())
         return "\n".join([self._headline(), *splits])
 
     def _repr_html_(self) -> str:
-        splits = (
-            f"<h4>The {html.escape(split)} split</h4>{metrics._repr_html_()}"
-            for split, metrics in self.metrics.items()
-        )
+        splits = (f"<h4>{title}</h4>{metrics._repr_html_()}" for title, metrics in self._titled())
         return f"<h3>{html.escape(self._headline())}</h3>{''.join(splits)}"
 
 

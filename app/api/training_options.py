@@ -16,8 +16,8 @@ if TYPE_CHECKING:
     from polyvote.images import Reading
     from polyvote.training.scheduling.executor import Resources
 
-RECIPES = "default, re, se, pep, pep-all, stocda, stocda-pep, mixed, or a TOML file."
-AUGMENTATIONS = "none, flips, turns, affine, or app1 to app6."
+RECIPES = "default, resnet50, re, se, pep, pep-all, stocda, stocda-pep, mixed, or a TOML file."
+AUGMENTATIONS = "auto, jitter, none, flips, turns, affine, or app1 to app6."
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,7 +25,13 @@ class RecipeOverrides:
     """Each replaces the recipe's setting of the same name: see `training/recipes.py`."""
 
     members: int | None = setting(None, "Networks to train. Perturbed copies come on top.")
-    epochs: int | None = setting(None, "Passes over the data, for each.")
+    mix: Sequence[str] | None = setting(
+        None,
+        "The members, each with its size if you like, as in dinov2-small:224,convnext-tiny.",
+        parser=partial(parse_list, kind=str, name="the mix"),
+        metavar="KIND,...",
+    )
+    epochs: int | None = setting(None, "Passes over the data, for each that is not frozen.")
     steps: Sequence[int] | None = setting(
         None,
         "In place of epochs: one count for all, or one for each, as in 120,118.",
@@ -33,7 +39,9 @@ class RecipeOverrides:
         metavar="N,...",
     )
     size: int | None = setting(None, "The side, in pixels, that images are resized to.")
-    architecture: str | None = setting(None, "resnet50, vgg16, fg-unet, or a timm model's name.")
+    architecture: str | None = setting(
+        None, "One for all members: resnet50, dinov2-small, vgg16, or a timm model's name."
+    )
     weights: str | None = setting(
         None, "imagenet, none, a repository on the Hugging Face hub, or a .safetensors file."
     )

@@ -38,7 +38,7 @@ def demo(settings: ServerSettings, options: EngineOptions, home: Home) -> None:
     data = registry.home / _NAME
     example = write_digits(data)
     if _NAME not in registry.names() or "live" not in registry.describe(_NAME).aliases:
-        recipe = find_recipe("default", **_CHANGES)
+        recipe = find_recipe("resnet50", **_CHANGES)
         resources = Resources(options.device, cores=options.cores)
         job = pipeline.Job(data, _NAME, recipe, resources=resources, int8=False)
         with ProgressDisplay() as progress:

@@ -80,6 +80,7 @@ def show(version: Version, home: Home, as_json: Json = False) -> None:
     """Describe one version, and how its ensemble's aliases have moved."""
     from polyvote.common.records import Reference
     from polyvote.engines.selection import cached_selection
+    from polyvote.ensembling.metrics import TITLES
 
     registry = home.registry()
     bundle = registry.look_up(Reference.parse(version)).bundle
@@ -114,7 +115,7 @@ def show(version: Version, home: Home, as_json: Json = False) -> None:
         ),
     )
     for part, metrics in manifest.metrics.items():
-        print_metrics(f"The {part} split", metrics)
+        print_metrics(TITLES[part], metrics)
     for move in entry.history:
         verb = "went back to" if move.rollback else "moved to"
         print(f"{move.moved_at:%Y-%m-%d %H:%M} UTC: {move.alias} {verb} version {move.version}")

@@ -31,6 +31,8 @@ def evaluate(
 
 def _report_nothing(nothing: "NothingLeftError", as_json: bool) -> None:
     """The training folder itself is no mistake, but it gives no figure."""
+    from polyvote.ensembling.metrics import TITLES
+
     say(f"There is nothing to measure: {nothing} Give new images for a new figure.")
     report_failures(nothing.failures)
     manifest, left_out = nothing.manifest, nothing.left_out
@@ -41,4 +43,4 @@ def _report_nothing(nothing: "NothingLeftError", as_json: bool) -> None:
         print_json(about | empty | counts | {"failures": nothing.failures})
     else:
         for part, metrics in manifest.metrics.items():
-            print_metrics(f"When it was made, on its {part} split", metrics)
+            print_metrics(f"{TITLES[part]}, when it was made", metrics)

@@ -34,13 +34,15 @@ def print_metrics(subject: str, metrics: "Metrics") -> None:
 
 
 def report_new_version(registry: "Registry", manifest: "Manifest", as_json: bool) -> None:
+    from polyvote.ensembling.metrics import TITLES
+
     live = registry.is_live(manifest)
     promotion = f"run `polyvote ensembles promote {manifest.reference}`"
     if as_json:
         print_json(dict(manifest) | {"live": live})
     else:
         for part, metrics in manifest.metrics.items():
-            print_metrics(f"The {part} split", metrics)
+            print_metrics(TITLES[part], metrics)
         status = (
             ", which is live" if live else f"; to serve it, {promotion}" * (not manifest.guesses)
         )

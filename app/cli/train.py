@@ -29,7 +29,7 @@ def augment(
     output: Annotated[Path, typer.Option("--output", "-o", help="A new PNG file.")],
     loading: DataOptions,
     home: Home,
-    augmentation: Annotated[str, typer.Option(help=AUGMENTATIONS)] = "turns",
+    augmentation: Annotated[str, typer.Option(help=AUGMENTATIONS)] = "auto",
     flips: Annotated[bool, typer.Option(help="Let it mirror images.")] = True,
     size: Annotated[int, typer.Option(help="The side of each image.", min=8, max=512)] = 224,
     seed: Annotated[int, typer.Option(min=0)] = 0,

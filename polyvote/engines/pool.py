@@ -89,8 +89,8 @@ class MemberPool:
                 return
             for voters, index in enumerate(self._early_exit.order, 1):
                 run_members([index], undecided)
-                totals = probabilities[:, undecided].sum(axis=0)
-                if not len(undecided := undecided[~self._early_exit.stops(totals, voters)]):
+                stopping = self._early_exit.stops(probabilities[:, undecided], voters)
+                if not len(undecided := undecided[~stopping]):
                     break
 
         if mode == "adaptive":

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from polyvote.common.arrays import Probabilities
 from polyvote.common.records import Record
+from polyvote.ensembling.fusion import Weights
 from polyvote.ensembling.metrics import wilson_interval
 
 WANTED_AGREEMENT = 0.995
@@ -34,38 +35,48 @@ class EarlyExit(Record):
     leads: tuple[float, ...]
     """After each member but the last: the lead in mean probability past which an image stops."""
     confirmation: Confirmation | None = None
+    weights: Weights | None = None
+    """Those of the rule `weighted`, if it was fitted for that rule and not for `mean`."""
 
     @classmethod
-    def certain(cls, order: tuple[int, ...]) -> Self:
+    def certain(cls, order: tuple[int, ...], weights: Weights | None = None) -> Self:
         """Stops only where the other members could not change the label, whatever they said."""
-        leads = (min(1, (len(order) - voters) / voters) for voters in range(1, len(order)))
-        return cls(order=order, leads=tuple(leads))
+        cast = np.cumsum([weights[index] if weights else 1 for index in order])
+        leads = np.minimum(1, (cast[-1] - cast[:-1]) / cast[:-1])
+        return cls(order=order, leads=tuple(leads.tolist()), weights=weights)
 
-    def stops(self, totals: Probabilities, voters: int) -> NDArray[np.bool_]:
-        """For each image, given the sums [images, classes] of the first `voters` members."""
+    @property
+    def rule(self) -> str:
+        """The fusion rule whose labels it keeps."""
+        return "weighted" if self.weights else "mean"
+
+    def stops(self, voted: Probabilities, voters: int) -> NDArray[np.bool_]:
+        """For each image, given the answers with zeros for all but the first `voters` members."""
         if voters == len(self.order):
-            return np.ones(len(totals), bool)
-        return _lead(totals / voters) > self.leads[voters - 1]
+            return np.ones(voted.shape[1], bool)
+        return _lead(_weighted(voted, self.weights).sum(axis=0)) > self.leads[voters - 1]
 
     def replay(self, members: Probabilities) -> Probabilities:
         """The answers [members, images, classes], with zeros where adaptive mode skips a member."""
-        voted, totals = np.zeros_like(members), np.zeros(members.shape[1:])
-        going = np.ones(len(totals), bool)
+        voted, going = np.zeros_like(members), np.arange(members.shape[1])
         for voters, index in enumerate(self.order, 1):
             voted[index, going] = members[index, going]
-            totals += voted[index]
-            going &= ~self.stops(totals, voters)
+            going = going[~self.stops(voted[:, going], voters)]
         return voted
 
     def suits(self, members: int) -> bool:
-        return sorted(self.order) == list(range(members)) and len(self.leads) == members - 1
+        sizes = {len(self.leads) + 1, len(self.weights or self.order)}
+        return sorted(self.order) == list(range(members)) and sizes == {members}
 
 
-def fit_early_exit(tuning: Probabilities, check: Probabilities) -> EarlyExit:
+def fit_early_exit(
+    tuning: Probabilities, check: Probabilities, weights: Weights | None = None
+) -> EarlyExit:
     """Fit on one split's answers, [members, images, classes], and confirm on the other's."""
-    safe = EarlyExit.certain(_best_order(tuning))
+    tuning = _weighted(tuning, weights)
+    safe = EarlyExit.certain(_best_order(tuning), weights)
     leads = np.minimum(safe.leads, _safe_leads(tuning, safe.order))
-    fitted = EarlyExit(order=safe.order, leads=tuple(leads.tolist()))
+    fitted = EarlyExit(order=safe.order, leads=tuple(leads.tolist()), weights=weights)
     found = confirm(fitted, check)
     if wilson_interval(found.agreement, found.images)[1] < WANTED_AGREEMENT:
         fitted, found = safe, confirm(safe, check)
@@ -74,14 +85,21 @@ def fit_early_exit(tuning: Probabilities, check: Probabilities) -> EarlyExit:
 
 def confirm(early_exit: EarlyExit, members: Probabilities) -> Confirmation:
     voted = early_exit.replay(members)
-    same = voted.sum(axis=0).argmax(axis=1) == members.sum(axis=0).argmax(axis=1)
+    early, whole = (_weighted(each, early_exit.weights).sum(axis=0) for each in (voted, members))
+    same = early.argmax(axis=1) == whole.argmax(axis=1)
     voters = voted.any(axis=2).sum(axis=0)
     return Confirmation(images=len(same), agreement=same.mean(), mean_voters=voters.mean())
 
 
-def _lead(means: Probabilities) -> Probabilities:
-    second, first = np.partition(means, -2, axis=1)[:, -2:].T
-    return np.asarray(first - second)
+def _weighted(members: Probabilities, weights: Weights | None) -> Probabilities:
+    """The answers [members, images, classes], each as it counts towards the label."""
+    return members * np.array(weights)[:, None, None] if weights else members
+
+
+def _lead(totals: Probabilities) -> Probabilities:
+    """In mean probability, given the sums [images, classes] of some members' answers."""
+    second, first = np.partition(totals, -2, axis=1)[:, -2:].T
+    return np.asarray((first - second) / totals.sum(axis=1))
 
 
 def _best_order(members: Probabilities) -> tuple[int, ...]:
@@ -106,7 +124,7 @@ def _safe_leads(members: Probabilities, order: tuple[int, ...]) -> Probabilities
         totals = np.zeros(members.shape[1:])
         for step, index in enumerate(each[:-1]):
             totals += members[index]
-            lost[step, number] = _lead(totals / (step + 1)) * (totals.argmax(axis=1) != labels)
+            lost[step, number] = _lead(totals) * (totals.argmax(axis=1) != labels)
     # One more image may be one more loss, so under 200 images none at all is allowed.
     allowed = max(0, 1 - WANTED_AGREEMENT - 1 / (images + 1)) / max(1, count - 1)
     leads = np.array([np.quantile(step, 1 - allowed, method="higher") for step in lost])

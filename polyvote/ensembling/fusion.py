@@ -15,6 +15,8 @@ from polyvote.ensembling.voting import majority, runoff
 # The pull towards equal weights is as strong as this many images.
 PRIOR_IMAGES = 20
 _MAX_STEPS = 10_000
+_PRIOR_LOSS = 5.0  # added to each member's total: about two confident errors
+_LEAST_BELIEF = 0.001  # so that one wrong label cannot decide
 
 Weights = tuple[Annotated[float, Field(gt=0, le=1)], ...]
 
@@ -35,6 +37,21 @@ def fit_weights(beliefs: Probabilities) -> Weights:
     return tuple(weights.tolist())
 
 
+def weigh_by_loss(members: Probabilities, targets: Indices) -> Weights:
+    """Weights for unlike members: the inverse square of each one's log loss.
+
+    They need no errors that the members disagree on, as `fit_weights` does, and few images cannot
+    make them extreme. A member whose rows are zeros is compared on its other rows, with the
+    members that have the most.
+    """
+    voted = np.asarray(members.any(axis=2))
+    losses = -np.log(members[:, np.arange(len(targets)), targets].clip(_LEAST_BELIEF))
+    fullest = voted.sum(axis=1) == voted.sum(axis=1).max()
+    usual = (losses * voted)[fullest].mean(axis=0)
+    ratios = ((losses * voted).sum(axis=1) + _PRIOR_LOSS) / (voted @ usual + _PRIOR_LOSS)
+    return tuple((ratios**-2 / (ratios**-2).sum()).tolist())
+
+
 class Fused(NamedTuple):
     probabilities: Probabilities  # [images, classes]; each row sums to 1
     winners: Indices  # [images]; a vote may choose another class than the likeliest
@@ -46,7 +63,8 @@ def _mean(members: Probabilities, fusion: "Fusion") -> Probabilities:
 
 
 def _weighted(members: Probabilities, fusion: "Fusion") -> Probabilities:
-    return np.asarray(np.average(members, axis=0, weights=fusion.weights))
+    weights = np.array(fusion.weights)[:, None] * members.any(axis=2)
+    return np.asarray(np.einsum("mi,mic->ic", weights / weights.sum(axis=0), members))
 
 
 def _ridge(members: Probabilities, fusion: "Fusion") -> Probabilities:
@@ -131,13 +149,15 @@ class Fusion(Record):
         return f"there is no fusion rule {rule[:40]!r}; choose from {', '.join(RULES)}"
 
 
-def fit_fusion(members: Probabilities, targets: Indices, rule: str = "mean") -> Fusion:
+def fit_fusion(
+    members: Probabilities, targets: Indices, rule: str = "mean", weights: Weights | None = None
+) -> Fusion:
     """Fit every rule to the members' answers, [members, images, classes], on the tuning split."""
     right = (members.argmax(axis=2) == targets).sum(axis=1)
     beliefs = members[:, np.arange(len(targets)), targets]
     return Fusion(
         rule=rule,
         ranking=tuple(np.lexsort((-beliefs.sum(axis=1), -right)).tolist()),
-        weights=fit_weights(beliefs),
+        weights=weights or fit_weights(beliefs),
         ridge=fit_ridge(members, targets),
     )

@@ -4,7 +4,7 @@ import html
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from typing import Self
+from typing import Literal, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,11 +18,20 @@ from polyvote.ensembling.fusion import Fused
 _SMALLEST_PROBABILITY = 1e-7
 _SHUFFLES = 1999
 
+MeasuredOn = Literal["cross_validation", "check", "test"]
+TITLES: dict[MeasuredOn, str] = {
+    "cross_validation": "Cross-validation",
+    "check": "The check split",
+    "test": "The test split",
+}
+
 
 class MemberMetrics(Record):
     member: str
     accuracy: float
     log_loss: float
+    images: int | None = None
+    """Set where it answered only some of the images."""
 
 
 class Metrics(Record):
@@ -42,7 +51,9 @@ class Metrics(Record):
 
     def notes(self) -> Iterator[str]:
         """Sentences to print below the table of members."""
-        return iter(())
+        if partial := [each for each in self.members if each.images]:
+            counts = ", ".join(f"{each.member} on {each.images:,}" for each in partial)
+            yield f"Some members could vote on only a part of these images: {counts}."
 
     def _rows(self) -> list[tuple[str, str, str]]:
         rows = ((m.member, f"{m.accuracy:.1%}", f"{m.log_loss:.3f}") for m in self.members)
@@ -100,7 +111,10 @@ class Baseline(Record):
 def measure(
     fused: Fused, members: Probabilities, targets: Indices, names: Sequence[str]
 ) -> Metrics:
-    """Score the fused answers, and the members' own of shape [members, images, classes]."""
+    """Score the fused answers, and the members' own of shape [members, images, classes].
+
+    A member is scored on the images where it voted: on any others, its row is zeros.
+    """
     accuracy = float((fused.winners == targets).mean())
     return Metrics(
         images=len(targets),
@@ -110,10 +124,13 @@ def measure(
         members=tuple(
             MemberMetrics(
                 member=name,
-                accuracy=float((own.argmax(axis=1) == targets).mean()),
-                log_loss=log_loss(own, targets),
+                accuracy=float((own.argmax(axis=1) == targets)[voted].mean()),
+                log_loss=log_loss(own[voted], targets[voted]),
+                images=None if voted.all() else voted.sum(),
             )
-            for name, own in zip(names, members, strict=True)
+            for name, own, voted in zip(
+                names, members, np.asarray(members.any(axis=2)), strict=True
+            )
         ),
     )
 

@@ -1,7 +1,7 @@
 """Runs every member over labelled files, leaving out those that the version has used."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -48,8 +48,12 @@ def score(
     options: PredictOptions,
     on_progress: Callable[[int, int], None],
     most: float = math.inf,
+    exempt: Collection[str] = (),
 ) -> Scores:
-    """`used` has the reason to leave an image out, by its hash. It stops near `most` images."""
+    """`used` has the reason to leave an image out, by its hash, unless its file's is `exempt`.
+
+    It stops near `most` images.
+    """
     ensemble.manifest.choose_mode(options.mode, options.fusion)
     column = _match_labels({label for _, label in labelled}, ensemble.manifest.labels)
     hashes: dict[int, tuple[str, str]] = {}
@@ -63,13 +67,14 @@ def score(
         except ImageError as error:
             return Item(str(path), output=error)
         item, found = Item(str(path)), [hash_bytes(data)]
+        barred = {} if found[0] in exempt else used
         if (
-            found[0] not in used
+            found[0] not in barred
             and (item := ensemble.pipeline.decode(str(path), data, options)).inputs
         ):
             found += map(hash_pixels, item.inputs)
             hashes[position] = found[0], found[1]
-        if known := [each for each in found if each in used]:
+        if known := [each for each in found if each in barred]:
             reasons[position], item.inputs = used[known[0]], ()
         return item
 

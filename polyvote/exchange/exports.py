@@ -20,7 +20,7 @@ _PROBES, _VARIANT = _PRIVATE / "probes.npy", _PRIVATE / "int8.json"
 def _layout(manifest: Manifest, variant: Variant | None) -> dict[Path, str]:
     """Each file's place in the folder, and its hash."""
     members = manifest.members
-    lists = filter(None, {manifest.fitted_from, *(member.learned_from for member in members)})
+    lists = manifest.digests - {member.sha256 for member in members}
     private = filter(None, {manifest.groups, *(variant.digests if variant else ())})
     return (
         {Path("members", f"{member.name}.onnx"): member.sha256 for member in members}

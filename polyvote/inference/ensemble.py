@@ -164,7 +164,7 @@ class Ensemble:
             ("labels", labels),
             ("fusion", f"{manifest.fusion.rule}, in {manifest.mode} mode"),
             ("runtime", self._runs_on),
-            *((f"{split} split", metrics) for split, metrics in manifest.metrics.items()),
+            *((split.replace("_", "-"), metrics) for split, metrics in manifest.metrics.items()),
         ]
         return html_table("Ensemble", ("version", manifest.reference), rows)
 

@@ -10,7 +10,7 @@ from polyvote.common.options import Mode
 from polyvote.common.records import validating
 from polyvote.ensembling.calibration import Calibration, fit_calibration
 from polyvote.ensembling.early_exit import fit_early_exit
-from polyvote.ensembling.fusion import RULES, calibrated_as, fit_fusion
+from polyvote.ensembling.fusion import RULES, Weights, calibrated_as, fit_fusion
 from polyvote.ensembling.metrics import Baseline, measure
 from polyvote.models.manifest import Manifest
 
@@ -23,12 +23,21 @@ class LabelledOutputs(NamedTuple):
 
 
 def fit_version(
-    manifest: Manifest, parts: Mapping[str, LabelledOutputs], rule: str, mode: Mode = "full"
+    manifest: Manifest,
+    parts: Mapping[str, LabelledOutputs],
+    rule: str,
+    mode: Mode = "full",
+    weights: Weights | None = None,
 ) -> Manifest:
-    """`parts` has `tuning` and `check`, and may have `test`."""
+    """`parts` has `tuning` and `check`, and may have `cross_validation` and `test`.
+
+    Unless they are given, the weights are fitted on the tuning split.
+    """
+    fusion = fit_fusion(*parts["tuning"], rule, weights)
+    weights = fusion.weights if rule == "weighted" else None
     fitted = {
-        "fusion": fit_fusion(*parts["tuning"], rule),
-        "early_exit": fit_early_exit(parts["tuning"].members, parts["check"].members),
+        "fusion": fusion,
+        "early_exit": fit_early_exit(parts["tuning"].members, parts["check"].members, weights),
         "mode": mode,
     }
     with validating("cannot make this version"):
@@ -36,7 +45,7 @@ def fit_version(
     calibration, *others = (
         _calibrate(manifest, parts, *each)
         for each in dict.fromkeys(
-            [(calibrated_as(rule), mode), ("mean", "adaptive")]
+            [(calibrated_as(rule), mode), (manifest.adaptive_rule, "adaptive")]
             + [(calibrated_as(other), "full") for other in RULES]
         )
     )

@@ -23,6 +23,7 @@ MIN_IMAGES = 50
 COPIES = 4
 
 _FLOAT32_NOISE = 1e-5
+_CROP_SHARE = 0.8
 
 
 class Parity(Record):
@@ -115,6 +116,19 @@ def choose_probes(members: Probabilities) -> Indices:
     ordinary = np.ones(len(first), bool)
     ordinary[np.argsort(first - second)[:_CLOSE_CALLS]] = False
     return np.argsort(ordinary, kind="stable")[:MAX_PROBES]
+
+
+def unlearned_views(images: Pixels) -> Pixels:
+    """Stand-ins for images that a member learned, and is so sure of that rounding cannot show.
+
+    Members were found to be at least as unsure of such mirrored crops as of new images.
+    """
+    _, height, width, _ = images.shape
+    box = 0, 0, _CROP_SHARE * width, _CROP_SHARE * height
+    crops = (
+        Image.fromarray(x).resize((width, height), Image.Resampling.BICUBIC, box) for x in images
+    )
+    return np.stack([np.asarray(crop)[:, ::-1] for crop in crops])
 
 
 def save_probes(pixels: Pixels, path: Path) -> None:

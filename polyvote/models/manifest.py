@@ -18,12 +18,12 @@ from polyvote.common.records import Digest, Name, Record, distinct_names, valida
 from polyvote.ensembling.calibration import Calibration
 from polyvote.ensembling.early_exit import EarlyExit
 from polyvote.ensembling.fusion import Fused, Fusion, calibrated_as
-from polyvote.ensembling.metrics import Baseline, Metrics
+from polyvote.ensembling.metrics import Baseline, MeasuredOn, Metrics
 from polyvote.images.preprocessing import Preprocessing
 from polyvote.models.variants import Variant
 
 FORMAT_VERSION = 1
-_ONLY_THE_MEAN = "adaptive mode works with the fusion rule `mean` only"
+_ONE_RULE = "in this version, adaptive mode works with the fusion rule `{}` only"
 
 
 def _clean_labels(labels: tuple[str, ...]) -> tuple[str, ...]:
@@ -48,6 +48,8 @@ class Member(Record):
     output: Literal["logits", "probabilities"] = "logits"
     learned_from: Digest | None = None
     """Of a text file that lists, a line each, the hashes of the images that it learned from."""
+    out_of_fold: Digest | None = None
+    """Of a text file with its cross-validated answers on the set-aside images that it learned."""
     architecture: str | None = None
     seed: int | None = None
     details: dict[str, JsonValue] | None = None
@@ -60,7 +62,7 @@ class Member(Record):
 
     @property
     def digests(self) -> set[str]:
-        return {self.sha256} | ({self.learned_from} if self.learned_from else set())
+        return set(filter(None, (self.sha256, self.learned_from, self.out_of_fold)))
 
 
 class TrainingRecord(Record):
@@ -100,7 +102,7 @@ class Manifest(Record):
     calibration: Calibration | None = None
     other_calibrations: tuple[Calibration, ...] = ()
     """For the rules and the mode that a caller may choose instead of the version's own."""
-    metrics: dict[Literal["check", "test"], Metrics] = Field(default_factory=dict)
+    metrics: dict[MeasuredOn, Metrics] = Field(default_factory=dict)
     baseline: Baseline | None = None
     training: TrainingRecord | None = None
     fitted_from: Digest | None = None
@@ -139,18 +141,18 @@ class Manifest(Record):
         self.fusion.check_sizes(len(self.members), len(self.labels))
         if self.early_exit and not self.early_exit.suits(len(self.members)):
             raise ValueError("the early exit was fitted for another number of members")
-        if self.mode == "adaptive" and self.fusion.rule != "mean":
-            raise ValueError(_ONLY_THE_MEAN)
+        if self.mode == "adaptive" and self.fusion.rule != self.adaptive_rule:
+            raise ValueError(_ONE_RULE.format(self.adaptive_rule))
         return self
 
     def choose_mode(self, mode: Mode | None, rule: str | None = None) -> Mode:
         """The mode asked for, checked, or else the version's own where the rule allows it."""
         if mode not in (None, *get_args(Mode)):
             raise InvalidInputError("the mode is `full` or `adaptive`")
-        if self.fusion.choose(rule) == "mean":
+        if self.fusion.choose(rule) == self.adaptive_rule:
             return mode or self.mode
         if mode == "adaptive":
-            raise InvalidInputError(_ONLY_THE_MEAN)
+            raise InvalidInputError(_ONE_RULE.format(self.adaptive_rule))
         return "full"
 
     def mask_skipped(
@@ -188,6 +190,11 @@ class Manifest(Record):
     def fitted(self) -> bool:
         """Whether it has all that is fitted on the tuning split, for every rule and mode."""
         return bool(self.early_exit and self.other_calibrations)
+
+    @property
+    def adaptive_rule(self) -> str:
+        """The one fusion rule that adaptive mode works with."""
+        return self.early_exit.rule if self.early_exit else "mean"
 
     @property
     def early_exit_rule(self) -> EarlyExit:

@@ -1,10 +1,13 @@
 """Which images a version has learned or been fitted from, so that no figure rests on them."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
+import numpy as np
+
+from polyvote.common.arrays import Probabilities
 from polyvote.common.files import hash_bytes
 from polyvote.common.records import Record
 from polyvote.models.manifest import Bundle
@@ -71,3 +74,29 @@ class Provenance:
 
 def hash_list(hashes: Iterable[str]) -> bytes:
     return "".join(f"{line}\n" for line in sorted(set(hashes))).encode()
+
+
+def answer_list(answers: Mapping[str, Probabilities]) -> bytes:
+    """A line for each image: its file's hash, and then a probability for each label."""
+    return hash_list(" ".join([key, *(f"{p:.6g}" for p in row)]) for key, row in answers.items())
+
+
+def out_of_fold_answers(bundle: Bundle) -> dict[str, Probabilities]:
+    """By file hash, [members, classes]: what the members said of an image before learning it.
+
+    The row of a member that never learned the image is zeros, since it can simply be asked.
+    """
+    manifest = bundle.manifest
+    found: dict[str, Probabilities] = {}
+    for index, member in enumerate(manifest.members):
+        columns = [member.labels.index(label) for label in manifest.labels]
+        text = bundle.files[member.out_of_fold].read_text() if member.out_of_fold else ""
+        for key, *row in map(str.split, text.splitlines()):
+            own = found.setdefault(key, np.zeros((len(manifest.members), len(columns))))
+            own[index] = np.array(row, float)[columns]
+    for index, member in enumerate(manifest.members):
+        learned = bundle.files[member.learned_from].read_text() if member.learned_from else ""
+        for key in found.keys() & learned.split():
+            if not found[key][index].any():
+                del found[key]
+    return found

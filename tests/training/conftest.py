@@ -1,7 +1,9 @@
 import numpy as np
 import pytest
+import timm
 import torch
 from PIL import Image
+from safetensors.torch import save_file
 
 # A small real network from timm, from scratch, so that nothing is downloaded.
 TINY = "--architecture", "test_resnet", "--weights", "none", "--size", 32, "--batch-size", 8
@@ -38,6 +40,21 @@ def one_thread(monkeypatch):
 @pytest.fixture
 def data(tmp_path):
     return write_tinted(tmp_path / "data")
+
+
+@pytest.fixture
+def weights(tmp_path):
+    def save(architecture):
+        torch.manual_seed(0)
+        path = tmp_path / f"{architecture}.safetensors"
+        network = timm.create_model(architecture)
+        for layer in network.modules():
+            if isinstance(layer, torch.nn.BatchNorm2d):
+                layer.reset_parameters()  # timm starts some at zero, which silences their layer
+        save_file(network.state_dict(), path)
+        return str(path)
+
+    return save
 
 
 @pytest.fixture

@@ -8,10 +8,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.fft import dctn
 from scipy.ndimage import gaussian_filter
+from sklearn.datasets import load_digits
 from sklearn.decomposition import PCA
 
 from polyvote.common.errors import InvalidInputError
 from polyvote.training.augmentations import AUGMENTATIONS, augment, contact_sheet, growth, spectral
+from polyvote.training.augmentations.symmetry import find_symmetries
 
 
 @dataclass
@@ -62,8 +64,8 @@ def span(values):
 
 
 def test_the_sets_grow_as_published():
-    assert [growth(name, True) for name in AUGMENTATIONS] == [1, 1, 1, 4, 7, 5, 4, 4, 4, 1]
-    assert [growth(name, False) for name in AUGMENTATIONS] == [1, 1, 1, 2, 5, 3, 4, 4, 4, 1]
+    assert [growth(name, True) for name in AUGMENTATIONS] == [1, 1, 1, 4, 7, 5, 4, 4, 4, 1, 1, 1]
+    assert [growth(name, False) for name in AUGMENTATIONS] == [1, 1, 1, 2, 5, 3, 4, 4, 4, 1, 1, 1]
 
 
 @pytest.mark.filterwarnings("error")
@@ -221,3 +223,41 @@ def test_bad_requests_are_explained():
         augment(noisy(2), "app7", seed=1)
     with pytest.raises(InvalidInputError, match="at least one row"):
         contact_sheet(noisy(2), "none", seed=1, rows=0)
+
+
+def lit(weights):
+    """Clouds, brighter where the weights [32, 32] are."""
+    clouds = gaussian_filter(np.random.default_rng(0).normal(size=(200, 32, 32)), (0, 2, 2))
+    grey = (60 + 100 * clouds + 120 * weights).clip(0, 255).astype(np.uint8)
+    return InMemory(np.repeat(grey[..., None], 3, axis=3), np.arange(200) % 2)
+
+
+ROWS, COLUMNS = np.indices((32, 32))
+
+
+@pytest.mark.parametrize(
+    ("weights", "expected"),
+    [
+        (0 * ROWS, ["left-right", "up-down", "diagonal"]),  # as cells
+        (ROWS < 10, ["left-right"]),  # as ultrasound, with the skin at the top
+        (abs(ROWS - 15.5) < 4, ["left-right", "up-down"]),  # as a solar cell, with its bus bar
+        ((ROWS < 10) & (COLUMNS < 10), []),
+    ],
+)
+def test_only_the_mirrors_that_suit_the_images_are_used(weights, expected):
+    assert find_symmetries(lit(weights)) == expected
+
+
+def test_digits_are_never_mirrored():
+    ink, labels = load_digits(return_X_y=True)
+    digits = np.repeat(15 * ink.reshape(-1, 8, 8, 1), 3, axis=3).astype(np.uint8)
+    assert find_symmetries(InMemory(digits, labels)) == []
+
+
+@pytest.mark.parametrize("flips", [True, False])
+def test_auto_keeps_scans_upright_and_grey_but_still_changes_them(flips):
+    scans = lit(ROWS < 14)
+    seen = everything(augment(scans, "auto", seed=0, flips=flips))
+    assert (seen[:, :4].mean(axis=(1, 2, 3)) > seen[:, -4:].mean(axis=(1, 2, 3))).all()
+    assert (seen == seen[..., :1]).all()
+    assert (seen != scans.images).any(axis=(1, 2, 3)).all()

@@ -44,17 +44,17 @@ def budget(seconds, fill=True, spent=0, **given):
     ],
 )
 def test_size_and_members_follow_the_time(seconds, fill, given, size, members):
-    planned = budget(seconds, fill, **given).plan(find_recipe("default", **given), known_costs())
+    planned = budget(seconds, fill, **given).plan(find_recipe("resnet50", **given), known_costs())
     assert (planned.size, planned.members) == (size, members)
 
 
 def test_more_workers_make_more_members_in_the_same_time():
-    recipe = find_recipe("default", size=128)
+    recipe = find_recipe("resnet50", size=128)
     plans = (budget(420, size=128).plan(recipe, known_costs(workers)) for workers in (1, 2, 3))
     assert [plan.members for plan in plans] == [5, 10, 15]
 
 
-def two_members(recipe="default", **changes):
+def two_members(recipe="resnet50", **changes):
     return plan_networks(find_recipe(recipe, size=128, members=2, **changes), seed=0)
 
 
@@ -89,7 +89,7 @@ def test_steps_timed_at_a_busy_moment_take_no_time_from_training(slowdown):
 
 
 def test_time_that_a_plan_leaves_over_goes_to_more_members():
-    requested = find_recipe("default", size=128, epochs=8)
+    requested = find_recipe("resnet50", size=128, epochs=8)
     done = requested.model_copy(update={"members": 1})
     assert budget(420, spent=90, epochs=8).extended(requested, done, known_costs()).members == 4
     assert budget(420, spent=90, members=1).extended(requested, done, known_costs()).members == 1
@@ -163,7 +163,7 @@ def test_the_printed_flags_repeat_a_plan_that_the_clock_made(cli, data):
 @pytest.mark.usefixtures("clock")
 def test_the_flags_of_a_plan_that_fitted_give_the_very_same_members(cli, data, tmp_path):
     (tmp_path / "brief.toml").write_text(
-        'extends = "default"\nepochs = 3\nusual_time_s = 52\nsmallest_size = 32\nsize = 64'
+        'extends = "resnet50"\nepochs = 3\nusual_time_s = 52\nsmallest_size = 32\nsize = 64'
     )
     unsized = [flag for flag in TINY if flag not in ("--size", 32)]
     command = "train", data, "--name", "t", *unsized, "--recipe", tmp_path / "brief.toml", "--json"

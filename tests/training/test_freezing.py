@@ -1,31 +1,14 @@
-import numpy as np
 import onnx
 import pytest
 import timm
 import torch
-from safetensors.torch import save_file
 
 from polyvote.common.errors import TrainingError
 from polyvote.common.records import Reference
 from polyvote.training.networks import Backbone
-from polyvote.training.networks.backbone import freeze
+from polyvote.training.networks.freezing import freeze
 from polyvote.training.recipes import find_recipe
 from tests.training.conftest import TINY
-
-
-@pytest.fixture
-def weights(tmp_path):
-    def save(architecture):
-        torch.manual_seed(0)
-        path = tmp_path / f"{architecture}.safetensors"
-        network = timm.create_model(architecture)
-        for layer in network.modules():
-            if isinstance(layer, torch.nn.BatchNorm2d):
-                layer.reset_parameters()  # timm starts some at zero, which silences their layer
-        save_file(network.state_dict(), path)
-        return str(path)
-
-    return save
 
 
 def learning(network):
@@ -81,21 +64,23 @@ def test_the_default_recipe_trains_whole_what_it_cannot_freeze(train, data, weig
         assert printed.json()["members"][0]["details"]["frozen_through"] is None
 
 
-def test_frozen_layers_are_recorded_and_reach_every_copy_unchanged(train, data, registry, weights):
+def test_frozen_layers_are_recorded_and_are_the_same_in_every_member(
+    train, data, registry, weights
+):
     flags = "--weights", weights("test_resnet"), "--perturbation", "pepb", "--copies", 1
-    printed = train(data, *flags)
+    printed = train(data, *flags, members=2, epochs=2)
     assert "frozen through layer2." in printed.err
     assert printed.json()["training"]["settings"]["frozen_stride"] == 8
-    bundle, kernels = registry.resolve(Reference("tints")).bundle, []
+    bundle, layers = registry.resolve(Reference("tints")).bundle, []
     for member in bundle.manifest.members:
         graph = onnx.load(bundle.files[member.sha256]).graph
         values = {each.name: onnx.numpy_helper.to_array(each) for each in graph.initializer}
-        # The export folds batch normalisation in, which scales each kernel but keeps its shape.
-        found = (values[node.input[1]] for node in graph.node if node.op_type == "Conv")
-        kernels.append([each[0] / np.linalg.norm(each[0]) for each in found])
-    same = [np.allclose(*pair, atol=1e-5) for pair in zip(*kernels, strict=True)]
-    assert same == sorted(same, reverse=True)
-    assert (same[0], same[-1]) == (True, False)
+        # The export folds batch normalisation into each kernel and its bias.
+        convolutions = (node.input[1:] for node in graph.node if node.op_type == "Conv")
+        layers.append([b"".join(values[name].tobytes() for name in own) for own in convolutions])
+    distinct = [len(set(layer)) for layer in zip(*layers, strict=True)]
+    assert distinct == sorted(distinct)
+    assert set(distinct) == {1, 4}
 
 
 def test_copies_that_could_not_differ_are_refused_before_training(cli, data, weights):

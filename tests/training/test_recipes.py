@@ -25,7 +25,7 @@ def voters(name):
 def test_the_published_recipes_come_to_the_published_networks():
     counts = {name: len(voters(name)) for name in BUILT_IN}
     published = {"re": 18, "se": 18, "stocda": 18, "stocda-pep": 108, "pep-all": 30, "pep": 10}
-    assert counts == published | {"mixed": 3, "default": 6}
+    assert counts == published | {"mixed": 3, "default": 6, "resnet50": 6}
     augmentations = collections.Counter(each.settings.augmentation for each in voters("stocda"))
     assert augmentations == {f"app{number}": 3 for number in range(1, 7)}
     assert [each for each in voters("stocda-pep") if not each.parent] == voters("stocda")

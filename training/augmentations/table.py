@@ -1,14 +1,15 @@
 """The named augmentations, the image set that applies one on demand, and a picture of that."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageOps
 
-from polyvote.common.arrays import Indices
+from polyvote.common.arrays import Indices, Pixels
 from polyvote.common.errors import InvalidInputError
 from polyvote.training.augmentations.spectral import EDITS, DctBasis, PcaBasis, SpectralTransform
+from polyvote.training.augmentations.symmetry import MIRRORS, find_symmetries
 from polyvote.training.augmentations.transforms import (
     MIRRORING,
     BatchTransform,
@@ -16,7 +17,7 @@ from polyvote.training.augmentations.transforms import (
     saturate,
     transform,
 )
-from polyvote.training.datasets.dataset import ImageSet, Levels
+from polyvote.training.datasets.dataset import ImageSet, Levels, by_turns
 
 ORIGINAL = "original"
 
@@ -39,6 +40,21 @@ def _dct(images: ImageSet, seed: int) -> BatchTransform:
     return SpectralTransform(images, DctBasis(images))
 
 
+def _auto(images: ImageSet, seed: int) -> BatchTransform:
+    mirrors = [MIRRORS[name] for name in find_symmetries(images)]
+
+    def mirrored(image: Pixels, draw: Draw) -> Pixels:
+        for mirror in mirrors:
+            image = mirror(image) if draw.random.random() < 0.5 else image
+        return image
+
+    def apply(draws: Sequence[Draw], originals: Levels) -> Levels:
+        batch = np.stack(list(map(mirrored, saturate(originals), draws)))
+        return transform([draw._replace(kind="jitter") for draw in draws], batch)
+
+    return apply
+
+
 @dataclass(frozen=True)
 class Augmentation:
     kinds: tuple[str, ...]
@@ -47,6 +63,10 @@ class Augmentation:
     fresh: bool = False
     """Whether the images are drawn afresh in each epoch."""
     dtype: type[np.uint8 | np.float32] = np.uint8
+    repeats: bool = True
+    """Whether the very same image comes back in other epochs."""
+    unmirrored: str = "none"
+    """What stands in for it, if it is nothing but mirroring and that is turned off."""
 
 
 AUGMENTATIONS = {
@@ -59,7 +79,9 @@ AUGMENTATIONS = {
     "app4": Augmentation((ORIGINAL, *EDITS), _pca, dtype=np.float32),
     "app5": Augmentation((ORIGINAL, *EDITS), _dct),
     "app6": Augmentation((ORIGINAL, "contrast", "sharpen", "tint")),
-    "affine": Augmentation(("affine",), fresh=True),
+    "affine": Augmentation(("affine",), fresh=True, repeats=False),
+    "jitter": Augmentation(("jitter",), fresh=True, repeats=False),
+    "auto": Augmentation(("auto",), _auto, fresh=True, repeats=False, unmirrored="jitter"),
 }
 
 
@@ -70,7 +92,7 @@ def find_augmentation(name: str, flips: bool) -> Augmentation:
         )
     found = AUGMENTATIONS[name]
     kinds = tuple(kind for kind in found.kinds if flips or kind not in MIRRORING)
-    return replace(found, kinds=kinds) if kinds else AUGMENTATIONS["none"]
+    return replace(found, kinds=kinds) if kinds else AUGMENTATIONS[found.unmirrored]
 
 
 def growth(name: str, flips: bool = True) -> int:
@@ -146,5 +168,4 @@ def _spread(targets: Indices, count: int, seed: int) -> Indices:
     """One image of each class before a second of any, grouped by class."""
     order = np.random.default_rng(seed).permutation(len(targets))
     order = order[np.argsort(targets[order], kind="stable")]
-    turns = np.arange(len(order)) - np.searchsorted(targets[order], targets[order])
-    return order[np.sort(np.argsort(turns, kind="stable")[:count])]
+    return order[np.sort(by_turns(targets[order])[:count])]

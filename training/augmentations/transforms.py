@@ -31,6 +31,7 @@ def saturate(levels: NDArray[Any]) -> Pixels:
     return levels if levels.dtype == np.uint8 else levels.round().clip(0, 255).astype(np.uint8)
 
 
+_SMALLEST_CROP, _LIGHT_CHANGE, _TINT_CHANGE = 0.7, 0.2, 0.07
 _CONTRAST_CURVE = saturate(255 * (np.arange(256) / 255 - 0.3) / 0.4)
 _LUMA = np.array([0.299, 0.587, 0.114], np.float32)
 _TINTS = np.array(
@@ -76,6 +77,20 @@ def _affine(image: Pixels, random: Generator) -> Pixels:
     turn, slant = random.uniform(-30, 30, 2)
     shift = random.uniform(-2, 2, 2) * image.shape[1::-1] / 32
     return _warp(image, _rotation(turn) @ _shearing(slant, 0), shift)
+
+
+def _jitter(image: Pixels, random: Generator) -> Pixels:
+    """A crop, and the changes of light and stain that lie between one day and the next."""
+    source, share = Image.fromarray(image), random.uniform(_SMALLEST_CROP, 1)
+    corner = random.uniform(0, 1 - share, 2) * source.size
+    box = *corner, *np.minimum(corner + np.multiply(share, source.size), source.size)
+    cropped = np.asarray(source.resize(source.size, Image.Resampling.BICUBIC, box), np.float32)
+    contrast, brightness = 1 + random.uniform(-_LIGHT_CHANGE, _LIGHT_CHANGE, 2)
+    # Grey images stay grey, since no colour will ever be seen in them.
+    is_grey = bool((image == image[..., :1]).all())
+    tint = 1 + random.uniform(-_TINT_CHANGE, _TINT_CHANGE, 1 if is_grey else 3)
+    gain, mean = (brightness * tint).astype(np.float32), cropped.mean()
+    return saturate(((cropped - mean) * np.float32(contrast) + mean) * gain)
 
 
 def _contrast(image: Pixels, random: Generator) -> Pixels:
@@ -124,11 +139,12 @@ _TRANSFORMS: dict[str, Callable[[Pixels, Generator], Pixels]] = {
     "shift": _shift,
     "shear": _shear,
     "affine": _affine,
+    "jitter": _jitter,
     "contrast": _contrast,
     "sharpen": _sharpen,
     "tint": _tint,
 }
-MIRRORING = frozenset({"left-right", "up-down", "flips", "turns"})
+MIRRORING = frozenset({"left-right", "up-down", "flips", "turns", "auto"})
 
 
 def transform(draws: Sequence[Draw], originals: Levels) -> Levels:

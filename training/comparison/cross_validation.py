@@ -44,8 +44,8 @@ def cross_validate(
         raise InvalidInputError("name each recipe and each data set once")
     plans = {recipe.name: plan_networks(recipe, seed) for recipe in recipes}
     networks = [spec for plan in plans.values() for spec in plan]
-    backbones = Backbones(networks)
-    backbones.check_freezing(networks)
+    backbones = Backbones(progress.note)
+    backbones.prepare(networks)
     listings = {
         (str(path), name): listing
         for path in datasets
@@ -75,7 +75,7 @@ def cross_validate(
                     cache / _cache_name(data, executor.hardware), progress, keep=True
                 ) as checkpoints,
             ):
-                trainer = Trainer(data, backbones, executor.hardware, checkpoints)
+                trainer = Trainer(data, backbones, executor.hardware, checkpoints, home)
                 profiler = Profiler(backbones, executor, checkpoints)
                 costs = CostModel(profiler, executor.workers, *data.counts)
                 trained = train_networks(

@@ -20,6 +20,7 @@ from polyvote.images.preprocessing import Preprocessing
 from polyvote.models.provenance import Used
 from polyvote.training.datasets.check import check_images
 from polyvote.training.datasets.decoding import Image, OnProgress, PixelCache, decode_all
+from polyvote.training.datasets.folds import assign_folds
 from polyvote.training.datasets.samples import Listing
 from polyvote.training.datasets.splits import SET_ASIDE, Part, assign_parts
 from polyvote.training.wording import count, some
@@ -45,6 +46,7 @@ class Dataset:
         self.file_hashes = [image.file_hash for image in images]
         self.pixel_hashes = [image.pixel_hash for image in images]
         self.parts = list(parts)
+        self.folds = assign_folds(images, parts)
         self.labels = tuple(sorted({sample.label for sample in self.samples}))
         self.skipped_files = skipped_files
         self.skipped_labels = tuple(sorted(listed_labels - set(self.labels)))
@@ -159,6 +161,13 @@ def _split_notes(
             f"Only {learned:,} of {available:,} images are learned from: there are too few images "
             "or groups to set less aside for tuning and check."
         )
+
+
+def by_turns(targets: Indices) -> Indices:
+    """An order with one image of each class before a second of any."""
+    order = np.argsort(targets, kind="stable")
+    turns = np.arange(len(order)) - np.searchsorted(targets[order], targets[order])
+    return order[np.argsort(turns, kind="stable")]
 
 
 class ImageSet(Protocol):

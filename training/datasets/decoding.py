@@ -2,11 +2,12 @@
 
 import math
 import os
+import statistics
 import sys
 import tempfile
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -17,12 +18,16 @@ from polyvote.common.arrays import Pixels
 from polyvote.common.concurrency import map_ahead
 from polyvote.common.errors import ImageError, StorageError
 from polyvote.common.files import hash_bytes, hash_pixels
-from polyvote.images import Intensities, fit_reading, measure_intensity
+from polyvote.common.options import MAX_PIXELS
+from polyvote.images import Intensities, Reading, fit_reading, measure_intensity
 from polyvote.images.inputs import read_file
 from polyvote.images.preprocessing import Preprocessing
+from polyvote.images.read import read_picture
 from polyvote.training.datasets.samples import Sample
 
 OnProgress = Callable[[int, int], None]
+
+_FILES_MEASURED = 9
 
 
 @dataclass(frozen=True)
@@ -157,6 +162,16 @@ def decode_all(
     ordered = [outcomes[index] for index in range(len(samples))]
     images = [outcome for outcome in ordered if isinstance(outcome, Image)]
     return fitted, images, [outcome for outcome in ordered if isinstance(outcome, BadFile)]
+
+
+def usual_side(samples: Sequence[Sample], reading: Reading, enough: int) -> int:
+    """The longer side of a typical file, or `enough` if that is less or no file can be read."""
+    sides = []
+    for sample in samples[:: max(1, len(samples) // _FILES_MEASURED)]:
+        with suppress(ImageError):  # the data check reports it
+            data = read_file(sample.path)
+            sides.append(max(read_picture(data, reading, None, MAX_PIXELS, (enough, enough)).size))
+    return min(enough, statistics.median_high(sides or [enough]))
 
 
 def _measure_or_decode(

@@ -39,7 +39,7 @@ class _Cluster:
 
 def assign_parts(images: Sequence[Image], known: Mapping[str, Part]) -> list[Part]:
     """The part of each image. `known` maps file hashes to the parts of earlier versions."""
-    ranked = sorted(find_clusters(images), key=_rank)
+    ranked = sorted(find_clusters(images), key=rank)
     has_val = any(image.sample.split == "val" for image in images)
     # Earlier parts can leave no way out, as when all the images they set aside are gone.
     known_tests = {file_hash: part for file_hash, part in known.items() if part == "test"}
@@ -62,7 +62,7 @@ def assign_parts(images: Sequence[Image], known: Mapping[str, Part]) -> list[Par
 def halve(images: Sequence[Image], known: Mapping[str, str]) -> list[Part]:
     """Divide images that nothing learned from between tuning and check, as a given val is."""
     clusters = []
-    for members in sorted(find_clusters(images), key=_rank):
+    for members in sorted(find_clusters(images), key=rank):
         earlier = {known.get(image.file_hash) for image in members}
         # One that was ever tested on, or tuned on, cannot go back to being checked on.
         settled: list[Part] = [part for part in ("test", *SET_ASIDE) if part in earlier]
@@ -74,7 +74,7 @@ def halve(images: Sequence[Image], known: Mapping[str, str]) -> list[Part]:
     return [parts[image.slot] for image in images]
 
 
-def _rank(members: list[Image]) -> tuple[str, str]:
+def rank(members: list[Image]) -> tuple[str, str]:
     """A group ranks by its name, so that it stays where it is when it gains images."""
     first_file = min(image.file_hash for image in members)
     name = min(filter(None, map(group_of, members)), default=first_file)

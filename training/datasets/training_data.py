@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import get_args
 
@@ -14,19 +14,20 @@ from polyvote.images.inputs import read_file
 from polyvote.images.preprocessing import Preprocessing
 from polyvote.models.fitting import LabelledOutputs
 from polyvote.training.datasets.dataset import Dataset, Subset, prepare
+from polyvote.training.datasets.folds import NOT_LEARNED
 from polyvote.training.datasets.samples import Listing
 from polyvote.training.datasets.splits import Part
 from polyvote.training.progress import Progress
-from polyvote.training.wording import some
+from polyvote.training.wording import count, some
 
 HELD_OUT: tuple[Part, ...] = ("tuning", "check", "test")
 _PARITY_IMAGES = 6
 
 
 class TrainingData:
-    def __init__(self, datasets: dict[int, Dataset], *, learn_from_check: bool) -> None:
-        self._datasets = datasets
-        self.dataset = dataset = datasets[max(datasets)]
+    def __init__(self, dataset: Dataset, *, learn_from_check: bool) -> None:
+        self.dataset = dataset
+        self._datasets = {dataset.preprocessing.height: dataset}
         # In the order of their hashes, so that moving or renaming files changes nothing.
         self.parts: dict[Part, Indices] = {
             part: np.array(sorted(dataset.indices(part), key=dataset.file_hashes.__getitem__), int)
@@ -49,11 +50,27 @@ class TrainingData:
         parts = [f"{len(found):,} {part}" for part, found in self.parts.items() if len(found)]
         return f"Classes: {some(self.dataset.labels, 12)}. Images: {', '.join(parts)}."
 
+    def folds_summary(self) -> str:
+        folds = self.dataset.folds[self.dataset.folds != NOT_LEARNED]
+        return (
+            f"The members' heads learn from {len(folds):,} images, and are cross-validated in "
+            f"{count(len(set(folds)), 'fold')}."
+        )
+
+    def add_sizes(self, sizes: Iterable[int], scratch: Path) -> None:
+        """Decode the images at each size that is new."""
+        for size in set(sizes) - self._datasets.keys():
+            self._datasets[size] = self.dataset.at_size(size, scratch)
+
+    def close(self) -> None:
+        for dataset in self._datasets.values():
+            dataset.close()
+
     def images(self, size: int, chosen: Indices) -> Subset:
         return Subset(self._datasets[size], chosen)
 
-    def learned_hashes(self, size: int) -> frozenset[str]:
-        return self._datasets[size].used(self.parts["train"]).hashes
+    def learned_hashes(self, size: int, learned: Indices) -> frozenset[str]:
+        return self._datasets[size].used(learned).hashes
 
     def by_part(self, held_out: Iterable[Probabilities]) -> dict[str, LabelledOutputs]:
         ends = np.cumsum([len(self.parts[part]) for part in HELD_OUT])
@@ -78,18 +95,16 @@ def load_training_data(
 ) -> Iterator[TrainingData]:
     """The largest size decides the check and the split, so that all members share them."""
     side = max(sizes)
-    with ExitStack() as stack:
-        dataset = prepare(
-            listing,
-            Preprocessing(height=side, width=side, reading=reading),
-            scratch=scratch,
-            skip_bad=skip_bad,
-            known=known or {},
-            on_progress=functools.partial(progress.update, "Reading images"),
-        )
-        datasets = {side: stack.enter_context(dataset)}
+    dataset = prepare(
+        listing,
+        Preprocessing(height=side, width=side, reading=reading),
+        scratch=scratch,
+        skip_bad=skip_bad,
+        known=known or {},
+        on_progress=functools.partial(progress.update, "Reading images"),
+    )
+    with dataset, closing(TrainingData(dataset, learn_from_check=learn_from_check)) as data:
         for note in dataset.notes:
             progress.note(note)
-        for size in sizes - {side}:
-            datasets[size] = stack.enter_context(dataset.at_size(size, scratch))
-        yield TrainingData(datasets, learn_from_check=learn_from_check)
+        data.add_sizes(sizes, scratch)
+        yield data

@@ -13,6 +13,7 @@ from timm.data.constants import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
 from torch import Tensor, nn
 
 from polyvote.common.errors import TrainingError
+from polyvote.training.networks.pretrained import PRETRAINED
 
 _DROPOUT = 0.2
 
@@ -26,7 +27,7 @@ class Architecture:
     std: tuple[float, float, float] = IMAGENET_DEFAULT_STD
 
 
-def _from_timm(model: str) -> Architecture:
+def _from_timm(model: str, **options: Any) -> Architecture:
     try:
         about: Any = timm.get_pretrained_cfg(model) if timm.is_model(model) else None
     except RuntimeError:  # a known architecture with an unknown tag
@@ -45,9 +46,15 @@ def _from_timm(model: str) -> Architecture:
             pretrained=weights is not None,
             pretrained_cfg_overlay={"file": str(weights), "custom_load": False},
             **shape,
+            **options,
         )
 
     return Architecture(build, about.hf_hub_id, about.mean, about.std)
+
+
+def _dinov2(name: str) -> Architecture:
+    """Its head reads the mean of the patches, so that every patch is fine-tuned directly."""
+    return _from_timm(PRETRAINED[name].model, global_pool="avg", fc_norm=False, weight_init="skip")
 
 
 def _vgg16() -> Architecture:
@@ -83,7 +90,10 @@ def _fg_unet(classes: int, size: int, weights: Path | None) -> nn.Module:
 
 
 ARCHITECTURES: dict[str, Callable[[], Architecture]] = {
-    "resnet50": functools.partial(_from_timm, "resnet50.tv_in1k"),
+    "resnet50": functools.partial(_from_timm, PRETRAINED["resnet50"].model),
+    "dinov2-small": functools.partial(_dinov2, "dinov2-small"),
+    "dinov2-base": functools.partial(_dinov2, "dinov2-base"),
+    "convnext-tiny": functools.partial(_from_timm, PRETRAINED["convnext-tiny"].model),
     "vgg16": _vgg16,
     "fg-unet": functools.partial(Architecture, _fg_unet),
 }

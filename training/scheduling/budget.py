@@ -12,7 +12,7 @@ from polyvote.training.scheduling.costs import CostModel
 
 _MAX_MEMBERS = 18  # the paper found little gain from more
 _MIN_MEMBERS = 3  # worth giving up epochs for, down to:
-_MIN_EPOCHS = 3
+MIN_EPOCHS = 3
 _SIZE_STEP = 32
 _TARGET_SHARE = 0.97  # of the limit, leaving room to register
 _OVERRUN = 1.05
@@ -26,6 +26,8 @@ class TimeBudget:
     """True for the user's own limit, which is used up. A recipe's ceiling only cuts it short."""
     fixed: frozenset[str]
     """Settings that the user named."""
+    max_epochs: float = math.inf
+    """How far a member may be stretched to use up the limit."""
 
     def left(self) -> float:
         return _TARGET_SHARE * self.seconds - (time.monotonic() - self.started)
@@ -53,7 +55,7 @@ class TimeBudget:
             needed = costs.seconds(networks)
             if members <= _MIN_MEMBERS and not self._duration_is_fixed(networks[0]):
                 for each in (each for each in networks if not each.parent):
-                    needed -= max(0, 1 - _MIN_EPOCHS / each.epochs) * costs.loop_seconds(each)
+                    needed -= max(0, 1 - MIN_EPOCHS / each.epochs) * costs.loop_seconds(each)
             return needed <= self.seconds
 
         members = max(filter(fits, range(2, self._max_members(recipe) + 1)), default=1)
@@ -102,6 +104,12 @@ class TimeBudget:
         error = (
             last[1].seconds - last[1].loop_seconds - costs.overhead_seconds(last[0]) if last else 0
         )
+        if spec.is_frozen:
+            # It can stop after any image, but only the first member is worth much less than half.
+            seconds = self.left() - costs.handling_seconds(spec)
+            if optional and seconds < costs.loop_seconds(spec) / spec.views / 2:
+                return None
+            return Duration(0, seconds if self.fill or optional else math.inf)
         if spec.parent:
             late = costs.seconds([spec]) + error > self.left() + (1 - _TARGET_SHARE) * self.seconds
             return None if late and optional else Duration(spec.epochs)
@@ -119,8 +127,9 @@ class TimeBudget:
             if optional:
                 return None
         if not (self.fill or optional):  # the only member is worth overrunning a ceiling for
-            share = max(share, _MIN_EPOCHS / spec.epochs)
-        epochs = math.inf if self.fill and not self._duration_is_fixed(spec) else spec.epochs
+            share = max(share, MIN_EPOCHS / spec.epochs)
+        stretched = self.fill and not self._duration_is_fixed(spec)
+        epochs = max(self.max_epochs, spec.epochs) if stretched else spec.epochs
         # The scoring's time goes with it, for the loop to divide by the speed that it really has.
         seconds = share * costs.loop_seconds(spec)
         seconds += costs.overhead_seconds(spec) - costs.handling_seconds(spec)

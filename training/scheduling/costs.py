@@ -3,18 +3,22 @@
 import contextlib
 from dataclasses import dataclass
 
+import numpy as np
 from pydantic import TypeAdapter
 
 from polyvote.training.checkpoints import Checkpoints, TrainingSummary
 from polyvote.training.loop import batch_norm_images
 from polyvote.training.networks import Backbones
+from polyvote.training.networks.pooling import STAGE_STRIDES
+from polyvote.training.networks.pretrained import PRETRAINED
 from polyvote.training.quantising import passes_per_member
 from polyvote.training.recipes import AFFECT_SPEED, NetworkSpec, Settings
 from polyvote.training.scheduling.executor import Executor, Profile
 
-_FORWARD_SHARE = 0.35  # of a training step
+_FORWARD_SHARE, _FROZEN_FORWARD_SHARE = 0.35, 0.5  # of a training step
 _ENGINE_SHARE = 0.25  # the same, for a pass through an exported network
 _HANDLING_S_PER_BYTE = 6e-8  # building, exporting, checking and storing a network
+_RIDGE_HANDLING_S = 4  # each is of another kind, with a conversion and a size of its own
 _DRAWN_ACTIVATIONS_FACTOR = 4
 _SIGMA_SEARCH_PASSES = 20  # 40 noisy copies, on the half of the held-out images that is for tuning
 _PROFILES, _PROFILES_FILE = TypeAdapter(dict[str, Profile]), "profiles"
@@ -31,20 +35,36 @@ class Profiler:
             self._profiles = _PROFILES.validate_json(saved)
 
     def profile(self, settings: Settings, train_images: int) -> Profile:
-        if (kind := self._kind(settings)) not in self._profiles:
-            backbone = self._backbones[settings]
-            self._profiles[kind] = self._executor.profile(backbone, settings, train_images)
+        kind, work, size = self._unit(settings)
+        if kind not in self._profiles:
+            found = self._executor.profile(self._backbones[settings], settings, train_images)
+            self._profiles[kind] = Profile(found.seconds_per_image / work, found.file_bytes / size)
             self._checkpoints.write(_PROFILES_FILE, _PROFILES.dump_json(self._profiles))
-        return self._profiles[kind]
+        unit = self._profiles[kind]
+        return Profile(work * unit.seconds_per_image, size * unit.file_bytes)
 
     def observe(self, settings: Settings, summary: TrainingSummary) -> None:
         """A whole training says more about the speed than the few steps that were timed."""
-        if summary.loop_images and (old := self._profiles.get(kind := self._kind(settings))):
+        kind, work, _ = self._unit(settings)
+        if summary.loop_images >= settings.batch_size and (old := self._profiles.get(kind)):
             seconds_per_image = summary.loop_seconds / summary.loop_images
-            self._profiles[kind] = Profile(seconds_per_image, old.file_bytes)
+            self._profiles[kind] = Profile(seconds_per_image / work, old.file_bytes)
 
-    def _kind(self, settings: Settings) -> str:
-        return f"{settings.model_dump_json(include=AFFECT_SPEED)} {self._executor}"
+    def _unit(self, settings: Settings) -> tuple[str, float, float]:
+        """What is timed for these settings, and how many times its work and size they have."""
+        return f"{settings.model_dump_json(include=AFFECT_SPEED)} {self._executor}", 1, 1
+
+
+class ArithmeticProfiler(Profiler):
+    """Times one network and goes by arithmetic for the others, which need not be downloaded."""
+
+    def _unit(self, settings: Settings) -> tuple[str, float, float]:
+        if not (known := PRETRAINED.get(settings.architecture)):
+            return super()._unit(settings)
+        learning = np.mean([stride > settings.frozen_stride for stride in STAGE_STRIDES])
+        # Learning takes two more passes, over the layers that learn.
+        work = known.gigaflops * (settings.size / 224) ** 2 * (1 + 2 * learning)
+        return f"a gigaflop, a megabyte {self._executor}", float(work), known.megabytes
 
 
 @dataclass(frozen=True)
@@ -56,20 +76,33 @@ class CostModel:
     train_images: int
     held_out_images: int
 
+    @property
+    def images(self) -> int:
+        return self.train_images + self.held_out_images
+
     def profile(self, spec: NetworkSpec) -> Profile:
         return self.profiler.profile(spec.settings, self.train_images)
 
     def loop_seconds(self, spec: NetworkSpec) -> float:
-        return spec.images_shown(self.train_images) * self.profile(spec).seconds_per_image
+        images = (
+            spec.views * self.images if spec.is_frozen else spec.images_shown(self.train_images)
+        )
+        return images * self.profile(spec).seconds_per_image
 
     def scoring_images(self, spec: NetworkSpec) -> float:
         """The passes after its loop take as long as learning from this many images."""
+        if spec.is_frozen:
+            return 0
         seen = self.train_images * spec.passes / max(1, spec.epochs)
         passes = 1 if spec.votes else _SIGMA_SEARCH_PASSES
         scored = min(seen, batch_norm_images(spec.settings)) + passes * self.held_out_images
-        return _FORWARD_SHARE * scored
+        if spec.settings.head == "ridge":
+            scored += spec.views * self.images - self.held_out_images
+        return (_FROZEN_FORWARD_SHARE if spec.settings.frozen_stride else _FORWARD_SHARE) * scored
 
     def handling_seconds(self, spec: NetworkSpec) -> float:
+        if spec.settings.head == "ridge":
+            return _RIDGE_HANDLING_S + _HANDLING_S_PER_BYTE / 2 * self.profile(spec).file_bytes
         # Drawn activations make a large graph that no other member shares.
         factor = _DRAWN_ACTIVATIONS_FACTOR if spec.settings.activations else 1
         return factor * _HANDLING_S_PER_BYTE * self.profile(spec).file_bytes

@@ -12,7 +12,7 @@ from polyvote.common.options import Device
 from polyvote.training.checkpoints import TrainedNetwork
 from polyvote.training.hardware import Hardware, set_up_hardware
 from polyvote.training.loop import TrainStep
-from polyvote.training.networks import Backbone
+from polyvote.training.networks import Backbone, start_training
 from polyvote.training.progress import Progress
 from polyvote.training.recipes import NetworkSpec, Settings
 from polyvote.training.trainer import Task, Trainer
@@ -36,7 +36,7 @@ class Profile(NamedTuple):
     """How fast a network trains, and how large its weights are."""
 
     seconds_per_image: float
-    file_bytes: int
+    file_bytes: float
 
 
 class TaskProgress:
@@ -109,7 +109,8 @@ def profile_network(
 ) -> Profile:
     """Time a few steps. `train_images` matters where they do not fill a batch."""
     network, _ = backbone.build(settings, classes=2, seed=0)
-    train_step, device = TrainStep(network.train(), settings, hardware), hardware.device
+    start_training(network)
+    train_step, device = TrainStep(network, settings, hardware), hardware.device
     images = max(2, min(settings.batch_size, train_images))
     inputs = torch.randn(images, 3, settings.size, settings.size, device=device)
     inputs = inputs.contiguous(memory_format=torch.channels_last)

@@ -19,7 +19,7 @@ from polyvote.common.cluster import resources_per_worker
 from polyvote.common.errors import ClusterError
 from polyvote.common.machine import limit_resources
 from polyvote.common.options import Device
-from polyvote.training.checkpoints import Checkpoints, TrainedNetwork
+from polyvote.training.checkpoints import MAPS_FILE, Checkpoints, TrainedNetwork
 from polyvote.training.datasets.training_data import TrainingData
 from polyvote.training.hardware import Hardware, openmp_threads, set_up_hardware
 from polyvote.training.networks import Backbone, Backbones
@@ -171,7 +171,7 @@ def _train_on_worker(
     with _scratch(weights) as (checkpoints, source):
         _unpack(parent_files, checkpoints)
         spec = _with_weights(task.spec, source)
-        trainer = Trainer(data, Backbones([spec]), worker.set_up(), checkpoints)
+        trainer = Trainer(data, Backbones(), worker.set_up(), checkpoints)
         key, reported = trainer.key(spec), time.monotonic()
         reports.report.remote(key, None)
 
@@ -183,7 +183,8 @@ def _train_on_worker(
 
         trainer.train(dataclasses.replace(task, spec=spec), on_step)
         for_copies = checkpoints.files_for_copies(key)
-        new = (path for path in checkpoints.folder.iterdir() if path.name not in parent_files)
+        left = {*parent_files, MAPS_FILE}
+        new = (path for path in checkpoints.folder.iterdir() if path.name not in left)
         return _pack(path for path in new if path not in for_copies), _pack(for_copies)
 
 

@@ -84,6 +84,7 @@ function panel({ name, aliases, versions, history }, reload) {
 }
 
 const FACTS = {
+  "Cross-validated accuracy": (version) => accuracy(version.metrics.cross_validation),
   "Check accuracy": (version) => accuracy(version.metrics.check),
   "Check log loss": (version) => version.metrics.check?.log_loss.toFixed(3),
   "Check images": (version) => version.metrics.check?.images,

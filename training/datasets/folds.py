@@ -1,0 +1,29 @@
+"""Deals images into folds for cross-validation, keeping copies and groups together."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+import numpy as np
+
+from polyvote.common.arrays import Indices
+from polyvote.training.datasets.decoding import Image
+from polyvote.training.datasets.splits import Part, find_clusters, rank
+
+FOLDS = 10
+NOT_LEARNED = -1
+"""In place of a fold, for an image that no fit may learn from."""
+
+
+def assign_folds(images: Sequence[Image], parts: Sequence[Part]) -> Indices:
+    """Each image's fold. Like the splits, they depend on no seed, path or order."""
+    placed = zip(images, parts, strict=True)
+    learnable = [image for image, part in placed if part != "test" and not image.sample.held_out]
+    held = [Counter[str]() for _ in range(FOLDS)]
+    fold_of: dict[int, int] = {}
+    # The largest first, so that the small ones can even out the folds.
+    for cluster in sorted(find_clusters(learnable), key=lambda each: (-len(each), rank(each))):
+        labels = Counter(image.sample.label for image in cluster)
+        loads = [(sum(own[label] * n for label, n in labels.items()), own.total()) for own in held]
+        held[fold := loads.index(min(loads))].update(labels)
+        fold_of |= {image.slot: fold for image in cluster}
+    return np.array([fold_of.get(image.slot, NOT_LEARNED) for image in images])

@@ -1,0 +1,146 @@
+"""Fits a network's last layer to pooled features, by cross-validated ridge regression.
+
+With many more features than images, this beat logistic regression, and it has a closed form.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from polyvote.common.arrays import Floats, Indices, Probabilities, softmax
+from polyvote.training.datasets.folds import NOT_LEARNED
+
+_PENALTIES = 0.02, 0.07, 0.25, 1.0, 4.0, 16.0  # an average image's features have a length of 1
+# Past this many rows, the fit is made in their main directions, so its cost stops growing steeply.
+MAX_RANK = 2048
+_SAMPLE_ROWS = 3 * MAX_RANK
+_CHUNK_ROWS = 512
+_DEPTH_PREFERENCE = 1.4  # the deepest part counts four times as much as the shallowest
+_DEVIATION_FLOOR = 0.05  # of the average, so that a feature that hardly varies is not blown up
+_LOG_SCALE_DEVIATION, _OFFSET_DEVIATION = 0.3, 1.0  # the priors on how much the classes differ
+_MAX_LOG_SCALE = 7.0
+
+
+class RidgeHead(NamedTuple):
+    weights: Tensor  # [classes, features], to logits
+    bias: Tensor
+    penalty: float
+    out_of_fold: Probabilities
+    """For each row, the answer of a fit that left out its fold."""
+
+
+def fit_ridge_head(
+    features: Floats,
+    widths: Sequence[int],
+    targets: Indices,
+    folds: Indices,
+    scored: NDArray[np.bool_],
+    classes: int,
+) -> RidgeHead:
+    """`features` is [rows, features], in parts of these `widths`, and may lie on disk.
+
+    The rows that are `scored` choose the penalty, and turn the outputs into probabilities.
+    """
+    learned = np.flatnonzero(folds != NOT_LEARNED)
+    sample = np.random.default_rng(0).permutation(learned)[:_SAMPLE_ROWS]
+    mean, basis = _find_basis(torch.from_numpy(features[sample]), widths)
+
+    def reduced(rows: Indices) -> Iterator[tuple[Indices, Tensor]]:
+        for start in range(0, len(rows), _CHUNK_ROWS):
+            chunk = rows[start : start + _CHUNK_ROWS]
+            inputs = (torch.from_numpy(features[chunk]) - mean) @ basis
+            yield chunk, nn.functional.pad(inputs, (0, 1), value=1).double()
+
+    rank, one_hot = basis.shape[1] + 1, torch.eye(classes, dtype=torch.float64)
+    rows_of = {fold: np.flatnonzero(folds == fold) for fold in np.unique(folds).tolist()}
+    # Each is a Gram matrix, beside the products with the targets.
+    sums = {fold: torch.zeros(rank, rank + classes, dtype=torch.float64) for fold in rows_of}
+    for fold in rows_of.keys() - {NOT_LEARNED}:
+        for chunk, inputs in reduced(rows_of[fold]):
+            sums[fold].addmm_(inputs.T, torch.cat([inputs, one_hot[targets[chunk]]], dim=1))
+    total = sum(sums.values(), torch.zeros(()))
+
+    outputs = torch.empty(len(_PENALTIES), len(folds), classes)
+    for fold, rows in rows_of.items():
+        solutions = torch.stack([_solve(total - sums[fold], penalty) for penalty in _PENALTIES])
+        for chunk, inputs in reduced(rows):
+            outputs[:, chunk] = (inputs @ solutions).float()
+
+    fits = [_fit_logits(each[scored], targets[scored]) for each in outputs.numpy()]
+    best = int(np.argmin([loss for loss, _, _ in fits]))
+    _, scale, offsets = fits[best]
+    solution = scale * _solve(total, _PENALTIES[best]).float()
+    weights = (basis @ solution[:-1]).T
+    bias = solution[-1] + offsets - weights @ mean
+
+    logits = scale * outputs[best] + offsets
+    for fold in rows_of.keys() - {NOT_LEARNED}:
+        # With few images, offsets that were fitted to a fold would flatter it.
+        if (others := scored & (folds != fold)).any():
+            _, scale, offsets = _fit_logits(outputs[best].numpy()[others], targets[others])
+            logits[rows_of[fold]] = scale * outputs[best, rows_of[fold]] + offsets
+    return RidgeHead(weights, bias, _PENALTIES[best], softmax(logits.numpy()))
+
+
+def _find_basis(sample: Tensor, widths: Sequence[int]) -> tuple[Tensor, Tensor]:
+    """The mean, and a matrix that standardises features and then keeps their main directions.
+
+    The parts run from shallow to deep. How much each counts depends on that, not on its width.
+    """
+    deviations, mean = torch.std_mean(sample, dim=0, correction=0)
+    scales = []
+    for part, level in zip(
+        *(torch.split(x, list(widths)) for x in (deviations, mean)), strict=True
+    ):
+        # A feature map of one cell has no spread, but for rounding errors.
+        varies = bool(part.mean() > 1e-4 * level.abs().mean())
+        scale = 1 / (part + _DEVIATION_FLOOR * part.mean())
+        scales.append(scale / (part * scale).norm() if varies else torch.zeros_like(part))
+    shares = torch.linspace(0, _DEPTH_PREFERENCE, len(widths)).softmax(dim=0)
+    scale = torch.cat([own * share.sqrt() for own, share in zip(scales, shares, strict=True)])
+    sample = sample.sub_(mean).mul_(scale)
+    directions = torch.linalg.qr(sample[:MAX_RANK].T).Q
+    if len(sample) > MAX_RANK:  # one step of subspace iteration
+        directions = torch.linalg.qr(sample.T @ (sample @ directions)).Q
+    return mean, scale[:, None] * directions
+
+
+def _solve(sums: Tensor, penalty: float) -> Tensor:
+    gram, products = sums[:, : len(sums)].clone(), sums[:, len(sums) :]
+    gram.diagonal().add_(penalty)
+    return torch.cholesky_solve(products, torch.linalg.cholesky(gram))
+
+
+def _fit_logits(values: Floats, truth: Indices) -> tuple[float, Tensor, Tensor]:
+    """The log loss of the best scale and offset for each class, and then those.
+
+    A regression shrinks a rare class the most, and without its own scale it would never win.
+    """
+    outputs, targets = torch.from_numpy(values), torch.from_numpy(truth)
+    images, classes = outputs.shape
+    shares = (torch.bincount(targets, minlength=classes) + 1) / (images + classes)
+    shared = torch.ones((), requires_grad=True)
+    own = torch.zeros(2, classes, requires_grad=True)  # in prior deviations
+    optimiser = torch.optim.LBFGS([shared, own], max_iter=50, line_search_fn="strong_wolfe")
+
+    def terms() -> tuple[Tensor, Tensor]:
+        scales = (shared + _LOG_SCALE_DEVIATION * own[0]).clamp(max=_MAX_LOG_SCALE).exp()
+        return scales, shares.log() - scales * shares + _OFFSET_DEVIATION * own[1]
+
+    def loss() -> Tensor:
+        optimiser.zero_grad()
+        scales, offsets = terms()
+        # One imagined error, as in Platt's method: images with none would ask for certainty.
+        value = nn.functional.cross_entropy(
+            scales * outputs + offsets, targets, label_smoothing=1 / (images + 1)
+        )
+        torch.autograd.backward(value := value + own.square().sum() / 2 / images)
+        return value.detach()
+
+    optimiser.step(loss)  # type: ignore[no-untyped-call]
+    scales, offsets = terms()
+    return loss().item(), scales.detach(), offsets.detach()

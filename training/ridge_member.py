@@ -1,0 +1,146 @@
+"""Gives a network a ridge head: pools the features of every image, and fits the head to them."""
+
+import math
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from polyvote.common.arrays import Indices, Probabilities
+from polyvote.images.preprocessing import Preprocessing
+from polyvote.training.augmentations import augment
+from polyvote.training.data_loaders import DataLoader
+from polyvote.training.datasets.dataset import by_turns
+from polyvote.training.datasets.folds import NOT_LEARNED
+from polyvote.training.datasets.training_data import TrainingData
+from polyvote.training.feature_cache import FeatureCache
+from polyvote.training.hardware import Hardware, mixed_precision
+from polyvote.training.networks.pooling import PooledNetwork, Pooling, find_stages
+from polyvote.training.recipes import NetworkSpec
+from polyvote.training.ridge_head import fit_ridge_head
+
+_MIN_CLASS_IMAGES = 5  # to learn from, however short the time
+_CPU_BATCH_PIXELS = 8 * 224**2  # more falls out of the processor's cache
+_GPU_BATCH = 64
+
+
+class RidgeMember(NamedTuple):
+    network: PooledNetwork
+    answers: Probabilities
+    """For each image of the data set, from a fit that did not learn it. Zeros if there is none."""
+    learned: Indices
+    views: float
+    penalty: float
+
+
+@dataclass
+class FeaturePool:
+    """Pools features, and keeps count of the work that no cache could spare it."""
+
+    network: nn.Module
+    hardware: Hardware
+    cache: FeatureCache | None
+    name: str
+    """Tells this network from all others in the cache."""
+    images: int = 0
+    seconds: float = 0
+
+    def __post_init__(self) -> None:
+        self.network.eval().to(self.hardware.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self._pooling = Pooling(find_stages(self.network))
+
+    def __call__(self, images: Tensor) -> list[Tensor]:
+        return self.cache.through(self.name, images, self._run) if self.cache else self._run(images)
+
+    def _run(self, images: Tensor) -> list[Tensor]:
+        started, device = time.monotonic(), self.hardware.device
+        with torch.no_grad(), mixed_precision(self._pooling, self.hardware):
+            _, parts = self._pooling(images.to(device, memory_format=torch.channels_last))
+            parts = [part.cpu() for part in parts]
+        self.images += len(images)
+        self.seconds += time.monotonic() - started
+        return parts
+
+
+def fit_ridge_member(
+    spec: NetworkSpec,
+    pool: FeaturePool,
+    data: TrainingData,
+    preprocessing: Preprocessing,
+    seconds: float,
+    scratch: Path,
+    on_step: Callable[[float], None],
+) -> RidgeMember:
+    """After `seconds` it makes do with the images that it has reached."""
+    folds, targets, train = data.dataset.folds, data.dataset.targets, data.parts["train"]
+    plain, learnable = _in_order(data)
+    unlearned, classes = len(plain) - len(learnable), len(data.dataset.labels)
+    fewest = min(len(plain), len(data.held_out) + _MIN_CLASS_IMAGES * classes)
+    wanted = max(fewest, unlearned + round(spec.views * len(learnable)))
+    images = np.concatenate([plain, np.tile(learnable, math.ceil(spec.views) - 1)])[:wanted]
+
+    deadline, done = time.monotonic() + seconds, 0
+    scratch.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryFile(dir=scratch) as file:
+        size = _batch_size(preprocessing, pool.hardware)
+        for batch in _batches(spec, data, preprocessing, wanted, size):
+            parts = pool(batch)
+            file.write(torch.cat(parts, dim=1).numpy().tobytes())
+            on_step((done := done + len(batch)) / wanted)
+            if done >= fewest and time.monotonic() > deadline:
+                break
+        file.flush()
+        widths, images = [part.shape[1] for part in parts], images[:done]
+        features = np.memmap(file, np.float32, "r", shape=(done, sum(widths)))
+        # Layers that were fine-tuned on an image know it, whatever the head leaves out.
+        unseen = (np.arange(done) < len(plain)) & (spec.is_frozen | ~np.isin(images, train))
+        reported = np.isin(images, data.parts["test"])
+        # A val that the user gave is there to be different, so only half of it is fitted to.
+        reported |= np.isin(images, data.parts["check"]) & (folds[images] == NOT_LEARNED)
+        head = fit_ridge_head(
+            features, widths, targets[images], folds[images], unseen & ~reported, classes
+        )
+        del features
+
+    answers = np.zeros((len(targets), classes))
+    answers[images[unseen]] = head.out_of_fold[unseen]
+    network = PooledNetwork(find_stages(pool.network), head.weights, head.bias)
+    learned = np.unique(images[folds[images] != NOT_LEARNED])
+    views = round((done - unlearned) / len(learnable), 6)
+    return RidgeMember(network, answers, learned, views, head.penalty)
+
+
+def _in_order(data: TrainingData) -> tuple[Indices, Indices]:
+    """All images, and those to learn from. The held-out come first, then each class in turn."""
+    train = data.parts["train"]
+    plain = np.concatenate([data.held_out, train[by_turns(data.dataset.targets[train])]])
+    return plain, plain[data.dataset.folds[plain] != NOT_LEARNED]
+
+
+def _batch_size(preprocessing: Preprocessing, hardware: Hardware) -> int:
+    fitting = _CPU_BATCH_PIXELS // (preprocessing.height * preprocessing.width)
+    return _GPU_BATCH if hardware.device == "cuda" else min(max(1, fitting), _GPU_BATCH)
+
+
+def _batches(
+    spec: NetworkSpec, data: TrainingData, preprocessing: Preprocessing, rows: int, size: int
+) -> Iterator[Tensor]:
+    """`rows` images: first as they are, and then those to learn from, augmented again and again."""
+    settings, view = spec.settings, 0
+    images, learnable = (data.images(settings.size, chosen) for chosen in _in_order(data))
+    loader = DataLoader(images, preprocessing, "cpu")
+    while count := min(rows, len(loader)):
+        batches = np.array_split(np.arange(count), math.ceil(count / size))
+        yield from (inputs for inputs, _ in loader.batches(batches, view))
+        rows, view = rows - count, view + 1
+        if rows and view == 1:
+            augmented = augment(
+                learnable, settings.augmentation, seed=spec.seed, flips=settings.flips
+            )
+            loader = DataLoader(augmented, preprocessing, "cpu")
