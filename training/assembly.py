@@ -1,6 +1,6 @@
 """Makes a version out of trained networks, with a record of what it takes to train it again."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from polyvote.common.arrays import Pixels
-from polyvote.ensembling.fusion import weigh_by_loss
+from polyvote.ensembling.fusion import Weights, weigh_by_loss
 from polyvote.models.fitting import LabelledOutputs, fit_version
 from polyvote.models.gate import choose_probes, save_probes, unlearned_views
 from polyvote.models.manifest import Bundle, Manifest, TrainingRecord
@@ -34,7 +34,10 @@ def assemble(
     bare = Manifest(
         name=name, labels=dataset.labels, members=tuple(members.values()), training=record
     )
-    manifest = _fit(bare, list(voters.values()), data, rule)
+    parts, weights = gather_answers(list(voters.values()), data)
+    if rule not in _MEANS:  # which alone can do without the votes of the fine-tuned members
+        parts.pop("cross_validation", None)
+    manifest = fit_version(bare, parts, rule, weights=weights)
 
     files = {digest: checkpoints.folder / digest for digest in manifest.digests}
     files |= {member.sha256: checkpoints.model_path(key) for key, member in members.items()}
@@ -48,16 +51,20 @@ def assemble(
     return used.record(Bundle(manifest, files, probes), checkpoints.folder)
 
 
-def _fit(bare: Manifest, networks: list[TrainedNetwork], data: TrainingData, rule: str) -> Manifest:
-    """On the splits, enlarged by whatever cross-validation says of the training images."""
+def gather_answers(
+    networks: Sequence[TrainedNetwork], data: TrainingData
+) -> tuple[dict[str, LabelledOutputs], Weights | None]:
+    """The splits, enlarged by what cross-validation says of the training images, and any weights.
+
+    Without a frozen member there is no cross-validation, and the weights are left to the tuning.
+    """
     parts, train = data.by_part(each.held_out for each in networks), data.parts["train"]
     answers = np.stack([each.on_train for each in networks])
-    voters = np.asarray(answers.any(axis=2).sum(axis=0))
+    if not (voters := np.asarray(answers.any(axis=2).sum(axis=0))).any():
+        return parts, None
     # The user's own val says more than cross-validation can: it may come from another site.
-    if any(sample.split == "val" for sample in data.dataset.samples) and voters.any():
-        return fit_version(bare, parts, rule, weights=weigh_by_loss(*parts["tuning"]))
-    if not voters.any():
-        return fit_version(bare, parts, rule)
+    if data.has_val:
+        return parts, weigh_by_loss(*parts["tuning"])
 
     def joined(names: Iterable[str], rows: NDArray[np.bool_]) -> LabelledOutputs:
         own = LabelledOutputs(answers[:, rows], data.dataset.targets[train[rows]])
@@ -67,13 +74,12 @@ def _fit(bare: Manifest, networks: list[TrainedNetwork], data: TrainingData, rul
     sides, complete = data.dataset.folds[train] % 2, voters == len(networks)
     checked = complete & (sides == 1)
     weights = weigh_by_loss(*joined(["tuning"], (voters > 0) & ~checked))
-    # Only a mean can do without the votes of the fine-tuned members.
-    whole = {"cross_validation": joined(SET_ASIDE, voters > 0)} if rule in _MEANS else {}
+    whole = {"cross_validation": joined(SET_ASIDE, voters > 0)}
     halves = {
         "tuning": joined(["tuning"], complete & ~checked),
         "check": joined(["check"], checked),
     }
-    return fit_version(bare, whole | parts | halves, rule, weights=weights)
+    return whole | parts | halves, weights
 
 
 def probe_images(networks: Iterable[TrainedNetwork], data: TrainingData, *parts: Part) -> Pixels:

@@ -20,7 +20,7 @@ from polyvote.models.manifest import Member
 from polyvote.training.progress import Progress
 
 MAPS_FILE = "frozen-maps.db"
-"""A cache that only the training itself needs."""
+"""A cache that must not outlast the training, since images can be rebuilt from it."""
 
 
 class TrainingSummary(Record):
@@ -119,4 +119,5 @@ def open_checkpoints(
         if not keep:
             shutil.rmtree(folder)
     finally:
+        (folder / MAPS_FILE).unlink(missing_ok=True)
         lock.release()

@@ -56,6 +56,8 @@ class Settings(Record):
     architecture: str = "resnet50"
     weights: str = "imagenet"
     size: Size = 224
+    size_multiple: PositiveInt = 1
+    """Some networks ignore the edge of an image whose side this does not divide."""
     epochs: PositiveInt = 20
     steps: PositiveInt | None = None
     """In place of `epochs`."""
@@ -149,7 +151,9 @@ class Recipe(Settings):
     def settings_of(self, index: int) -> Settings:
         own = {setting: values[index % len(values)] for setting, values in self.vary.items()}
         shared = self.settings_for(self.entries(self.mix, index + 1)[index]) if self.mix else self
-        return Settings.model_validate(shared.model_dump(include=set(Settings.model_fields)) | own)
+        found = Settings.model_validate(shared.model_dump(include=set(Settings.model_fields)) | own)
+        multiples = max(1, round(found.size / found.size_multiple))
+        return found.model_copy(update={"size": multiples * found.size_multiple})
 
     def settings_for(self, entry: Entry) -> Settings:
         if entry.kind not in self.kinds:
@@ -174,6 +178,9 @@ class Recipe(Settings):
         with validating(f"the recipe {self.name} cannot mix its members that way"):
             for mix in (self.kinds, self.mix, *self.smaller_mixes):
                 self.entries(mix, 0)  # builds the settings of each
+        own = (self.settings_for(Entry(kind)).perturbation for kind in self.kinds)
+        if self.mix and {*own, *self.vary.get("perturbation", ())} - {"none"}:
+            raise ValueError("the members of a mix cannot have perturbed copies")
         if self.mix and len(self.entries(self.mix, self.members)) < self.members:
             raise ValueError(f"the mix has fewer than {self.members} members, and none to repeat")
         for index in range(max(map(len, self.vary.values()), default=0)):

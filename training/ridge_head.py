@@ -46,7 +46,8 @@ def fit_ridge_head(
     The rows that are `scored` choose the penalty, and turn the outputs into probabilities.
     """
     learned = np.flatnonzero(folds != NOT_LEARNED)
-    sample = np.random.default_rng(0).permutation(learned)[:_SAMPLE_ROWS]
+    random = np.random.default_rng(0)
+    sample = random.permutation(learned)[:_SAMPLE_ROWS]
     mean, basis = _find_basis(torch.from_numpy(features[sample]), widths)
 
     def reduced(rows: Indices) -> Iterator[tuple[Indices, Tensor]]:
@@ -70,7 +71,12 @@ def fit_ridge_head(
         for chunk, inputs in reduced(rows):
             outputs[:, chunk] = (inputs @ solutions).float()
 
-    fits = [_fit_logits(each[scored], targets[scored]) for each in outputs.numpy()]
+    counts = torch.from_numpy(np.bincount(targets[learned], minlength=classes) + 1.0).float()
+    shares, chosen = (
+        counts / counts.sum(),
+        random.permutation(np.flatnonzero(scored))[:_SAMPLE_ROWS],
+    )
+    fits = [_fit_logits(each[chosen], targets[chosen], shares) for each in outputs.numpy()]
     best = int(np.argmin([loss for loss, _, _ in fits]))
     _, scale, offsets = fits[best]
     solution = scale * _solve(total, _PENALTIES[best]).float()
@@ -80,8 +86,8 @@ def fit_ridge_head(
     logits = scale * outputs[best] + offsets
     for fold in rows_of.keys() - {NOT_LEARNED}:
         # With few images, offsets that were fitted to a fold would flatter it.
-        if (others := scored & (folds != fold)).any():
-            _, scale, offsets = _fit_logits(outputs[best].numpy()[others], targets[others])
+        if len(others := chosen[folds[chosen] != fold]):
+            _, scale, offsets = _fit_logits(outputs[best].numpy()[others], targets[others], shares)
             logits[rows_of[fold]] = scale * outputs[best, rows_of[fold]] + offsets
     return RidgeHead(weights, bias, _PENALTIES[best], softmax(logits.numpy()))
 
@@ -115,29 +121,30 @@ def _solve(sums: Tensor, penalty: float) -> Tensor:
     return torch.cholesky_solve(products, torch.linalg.cholesky(gram))
 
 
-def _fit_logits(values: Floats, truth: Indices) -> tuple[float, Tensor, Tensor]:
+def _fit_logits(values: Floats, truth: Indices, shares: Tensor) -> tuple[float, Tensor, Tensor]:
     """The log loss of the best scale and offset for each class, and then those.
 
-    A regression shrinks a rare class the most, and without its own scale it would never win.
+    `shares` are the classes' in what was learned. A regression shrinks a rare class the most, and
+    without its own scale it would never win.
     """
-    outputs, targets = torch.from_numpy(values), torch.from_numpy(truth)
-    images, classes = outputs.shape
-    shares = (torch.bincount(targets, minlength=classes) + 1) / (images + classes)
+    outputs, (images, classes) = torch.from_numpy(values), values.shape
+    # A class that these rows lack is left out, or they would only ever argue against it.
+    present, targets = map(torch.from_numpy, np.unique(truth, return_inverse=True))
     shared = torch.ones((), requires_grad=True)
     own = torch.zeros(2, classes, requires_grad=True)  # in prior deviations
     optimiser = torch.optim.LBFGS([shared, own], max_iter=50, line_search_fn="strong_wolfe")
 
     def terms() -> tuple[Tensor, Tensor]:
-        scales = (shared + _LOG_SCALE_DEVIATION * own[0]).clamp(max=_MAX_LOG_SCALE).exp()
-        return scales, shares.log() - scales * shares + _OFFSET_DEVIATION * own[1]
+        log_scales, offsets = own
+        scales = (shared + _LOG_SCALE_DEVIATION * log_scales).clamp(max=_MAX_LOG_SCALE).exp()
+        return scales, shares.log() - scales * shares + _OFFSET_DEVIATION * offsets
 
     def loss() -> Tensor:
         optimiser.zero_grad()
         scales, offsets = terms()
         # One imagined error, as in Platt's method: images with none would ask for certainty.
-        value = nn.functional.cross_entropy(
-            scales * outputs + offsets, targets, label_smoothing=1 / (images + 1)
-        )
+        logits = (scales * outputs + offsets)[:, present]
+        value = nn.functional.cross_entropy(logits, targets, label_smoothing=1 / (images + 1))
         torch.autograd.backward(value := value + own.square().sum() / 2 / images)
         return value.detach()
 

@@ -81,8 +81,10 @@ def fit_ridge_member(
     folds, targets, train = data.dataset.folds, data.dataset.targets, data.parts["train"]
     plain, learnable = _in_order(data)
     unlearned, classes = len(plain) - len(learnable), len(data.dataset.labels)
-    fewest = min(len(plain), len(data.held_out) + _MIN_CLASS_IMAGES * classes)
-    wanted = max(fewest, unlearned + round(spec.views * len(learnable)))
+    wanted = unlearned + round(spec.views * len(learnable))
+    # Where a large val or test has to be answered, as many images are worth learning from.
+    fewest = max(len(data.held_out) + _MIN_CLASS_IMAGES * classes, 2 * unlearned)
+    wanted = max(wanted, fewest := min(fewest, len(plain)))
     images = np.concatenate([plain, np.tile(learnable, math.ceil(spec.views) - 1)])[:wanted]
 
     deadline, done = time.monotonic() + seconds, 0

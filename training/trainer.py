@@ -6,7 +6,7 @@ import math
 import shutil
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -25,7 +25,6 @@ from polyvote.models.provenance import answer_list, hash_list
 from polyvote.training.augmentations import find_augmentation
 from polyvote.training.checkpoints import MAPS_FILE, Checkpoints, TrainedNetwork, TrainingSummary
 from polyvote.training.data_loaders import DataLoader, training_loader
-from polyvote.training.datasets.splits import SET_ASIDE
 from polyvote.training.datasets.training_data import TrainingData
 from polyvote.training.export import check_export, export_onnx
 from polyvote.training.feature_cache import FeatureCache
@@ -41,6 +40,7 @@ from polyvote.training.ridge_member import FeaturePool, fit_ridge_member
 _SIGMA_SEARCH_COPIES = 5
 _LR_FACTORS_TO_TRY = 1, 0.3, 0.1
 _FEATURE_BYTES, _MAP_BYTES = 2 << 30, 8 << 30
+_FEW_IMAGES = 250
 _CACHED_STRIDE = 8  # earlier maps are larger, and cheaper to compute
 
 
@@ -139,7 +139,10 @@ class Trainer:
         cache = None
         if self._home and spec.is_frozen:
             cache = FeatureCache(self._home / "cache" / "features.db", _FEATURE_BYTES)
-        return FeaturePool(network, self.hardware, cache, self._frozen_name(spec.settings))
+        hardware = self.hardware
+        if hardware.precision == "fp16":  # in which a ConvNeXt's largest features may overflow
+            hardware = replace(hardware, precision="fp32")
+        return FeaturePool(network, hardware, cache, self._frozen_name(spec.settings))
 
     def _frozen_name(self, settings: Settings) -> str:
         """The same exactly when the frozen layers make the same of an input."""
@@ -152,7 +155,6 @@ class Trainer:
         worthwhile = self.hardware.device == "cpu" and settings.frozen_stride >= _CACHED_STRIDE
         if not (worthwhile and repeats and last_frozen_layer(network) and find_stages(network)):
             return network
-        # With the run's own files, which go when it ends: images can be rebuilt from these maps.
         (folder := self.checkpoints.folder).mkdir(parents=True, exist_ok=True)
         room = min(_MAP_BYTES, shutil.disk_usage(folder).free // 4)
         cache = FeatureCache(folder / MAPS_FILE, room)
@@ -235,9 +237,11 @@ class Trainer:
         path = self.checkpoints.model_path(self.key(spec))
         about = Embedded(labels=data.dataset.labels, preprocessing=self._preprocessing(settings))
         export_onnx(network, about, path)
-        set_aside = np.concatenate([data.parts[part] for part in SET_ASIDE])
-        hashes = data.dataset.file_hashes
-        out_of_fold = {hashes[i]: answers[i] for i in np.intersect1d(set_aside, learned)}
+        # For `optimize`. Of few images, the splits alone would be too small to fit anything to.
+        kept = learned[answers[learned].any(axis=1)]
+        if len(kept) > _FEW_IMAGES or data.has_val:
+            kept = np.setdiff1d(kept, data.parts["train"])
+        out_of_fold = {data.dataset.file_hashes[index]: answers[index] for index in kept}
         member = Member(
             name=spec.name,
             sha256=hash_file(path),

@@ -49,7 +49,7 @@ class Member(Record):
     learned_from: Digest | None = None
     """Of a text file that lists, a line each, the hashes of the images that it learned from."""
     out_of_fold: Digest | None = None
-    """Of a text file with its cross-validated answers on the set-aside images that it learned."""
+    """Of a text file with its cross-validated answers on some of the images that it learned."""
     architecture: str | None = None
     seed: int | None = None
     details: dict[str, JsonValue] | None = None

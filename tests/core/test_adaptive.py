@@ -10,6 +10,7 @@ from polyvote.common.arrays import softmax
 from polyvote.common.errors import InvalidInputError
 from polyvote.engines.selection import REFERENCE_OPTIONS
 from polyvote.ensembling.early_exit import EarlyExit, confirm, fit_early_exit
+from polyvote.ensembling.fusion import Fusion
 from tests.support.models import RED, colour_bundle, expected, picture
 
 GREYISH = 150, 130, 110
@@ -26,6 +27,23 @@ def simulated(random, images, members=6, classes=4, noise=1.5):
 def test_the_unfitted_rule_never_changes_a_label(seed, members, classes):
     answers = simulated(np.random.default_rng(seed), 200, members, classes, noise=8)
     assert confirm(EarlyExit.certain(tuple(range(members))), answers).agreement == 1
+
+
+@given(st.integers(0, 1000), st.integers(1, 6))
+def test_under_weights_the_unfitted_rule_keeps_the_weighted_label(seed, members):
+    random = np.random.default_rng(seed)
+    answers, weights = simulated(random, 200, members, noise=8), random.dirichlet([1] * members)
+    rule = EarlyExit.certain(tuple(range(members)), tuple(weights))
+    fusion = Fusion(rule="weighted", weights=tuple(weights))
+    assert (fusion.fuse(rule.replay(answers)).winners == fusion.fuse(answers).winners).all()
+
+
+def test_a_member_that_outweighs_the_others_votes_first_and_often_alone():
+    random, weights = np.random.default_rng(0), (0.05, 0.05, 0.9)
+    tuning, check = (simulated(random, 500, members=3, noise=8) for _ in range(2))
+    fitted = fit_early_exit(tuning, check, weights)
+    assert (fitted.order[0], fitted.rule, fitted.confirmation.agreement) == (2, "weighted", 1)
+    assert fitted.confirmation.mean_voters < 1.2
 
 
 @pytest.mark.parametrize(("images", "most_voters"), [(20, 3.5), (90, 2.5), (2000, 2)])

@@ -14,7 +14,7 @@ from sklearn.model_selection import cross_val_predict
 
 from polyvote.common.arrays import softmax
 from polyvote.common.errors import InvalidInputError
-from polyvote.ensembling.fusion import RULES, Fusion, fit_fusion
+from polyvote.ensembling.fusion import RULES, Fusion, fit_fusion, weigh_by_loss
 from polyvote.ensembling.metrics import euc, measure
 from polyvote.models.manifest import Manifest, Member
 
@@ -128,6 +128,14 @@ def test_weights_minimise_the_log_loss_under_their_prior():
     fusion = fit_fusion(members, targets, "weighted")
     assert fusion.weights == pytest.approx(best, abs=1e-4)
     assert np.allclose(fusion.fuse(members).probabilities, np.tensordot(fusion.weights, members, 1))
+
+
+def test_half_the_loss_counts_four_times_even_if_seen_on_fewer_images():
+    beliefs = np.repeat(np.exp([[-0.2], [-0.4], [-0.2]]), 50_000, axis=1)
+    members, targets = np.stack([beliefs, 1 - beliefs], axis=2), np.zeros(50_000, int)
+    members[2, 10_000:] = 0
+    assert weigh_by_loss(members, targets) == pytest.approx([4 / 9, 1 / 9, 4 / 9], abs=0.002)
+    assert weigh_by_loss(members[:, :1], targets[:1]) == pytest.approx([1 / 3] * 3, abs=0.02)
 
 
 @pytest.mark.parametrize("classes", [4, 100])

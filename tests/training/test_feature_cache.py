@@ -2,6 +2,7 @@ import pytest
 import timm
 import torch
 
+from polyvote.training.checkpoints import MAPS_FILE, open_checkpoints
 from polyvote.training.feature_cache import FeatureCache
 from polyvote.training.networks.freezing import CachedFrozenStages, freeze
 
@@ -41,6 +42,13 @@ def test_a_damaged_cache_only_costs_time(tmp_path):
     images = torch.randn(2, 3)
     doubled, _ = FeatureCache(tmp_path / "cache", 1 << 20).through("a", images, Doubling())
     assert torch.equal(doubled, 2 * images)
+
+
+def test_feature_maps_do_not_outlast_a_training_whose_other_files_are_kept(tmp_path):
+    with open_checkpoints(tmp_path / "run", None, keep=True) as checkpoints:
+        checkpoints.write(MAPS_FILE, b"maps")
+        checkpoints.write("answers", b"answers")
+    assert [path.name for path in checkpoints.folder.iterdir()] == ["answers"]
 
 
 @pytest.mark.parametrize("architecture", ["test_resnet", "test_convnext", "test_vit"])

@@ -61,7 +61,7 @@ def test_a_folder_that_needed_skip_bad_can_be_evaluated_and_optimized(train, cli
     found = cli("evaluate", "tints", data, "--json", *REFERENCE).json()
     assert (found["accuracy"], len(found["failures"])) == (None, 1)
     assert found["left_out_by_reason"] == {"learned": 48, "fitted": 12, "skipped": 4}
-    assert "on its check split" in cli("evaluate", "tints", data, *REFERENCE).out
+    assert "The check split, when it was made" in cli("evaluate", "tints", data, *REFERENCE).out
     refitted = cli("optimize", "tints", "--data", data, "--no-int8", "--json").json()
     assert refitted["images"] == {"tuning": 6, "check": 6}
     (late := data / "2" / "late.png").write_bytes(b"no image either")

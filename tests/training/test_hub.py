@@ -23,7 +23,7 @@ def test_a_hub_model_answers_as_it_does_in_timm(cli, tmp_path, monkeypatch, crop
     network.fc.weight.data *= 10
     save_file(network.state_dict(), weights := tmp_path / "model.safetensors")
     downloads = {f"timm/{MODEL}": weights}
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda name, _: downloads[name])
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda name, _, **__: downloads[name])
     labels = cli("import", f"hf:timm/{MODEL}", "--json").json()["labels"]
     assert (len(labels), labels[1], labels[207]) == (1000, "goldfish", "golden retriever")
 

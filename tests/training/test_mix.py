@@ -1,4 +1,5 @@
 import time
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -10,6 +11,9 @@ from polyvote.models.gate import load_probes
 from polyvote.models.provenance import Provenance
 from polyvote.training import ridge_member, trainer
 from polyvote.training.checkpoints import Checkpoints
+from polyvote.training.datasets import Sample
+from polyvote.training.datasets.decoding import Image
+from polyvote.training.datasets.folds import NOT_LEARNED, assign_folds
 from polyvote.training.networks import pretrained
 from polyvote.training.recipes import Entry, find_recipe, plan_networks
 from polyvote.training.scheduling.budget import TimeBudget
@@ -80,7 +84,9 @@ def test_a_mix_learns_from_every_image_and_can_still_be_refitted(mixed, cli, dat
     assert cli("evaluate", "again", new, "--json", *REFERENCE).json()["accuracy"] == 1
 
 
-def test_ten_images_a_class_get_a_figure_and_their_features_are_reused(mixed, tmp_path, pooled):
+def test_ten_images_a_class_get_a_figure_and_their_features_are_reused(
+    mixed, cli, tmp_path, pooled
+):
     data = write_tinted(tmp_path / "few", per_class=10)
     first = mixed(data, "--mix", "frozen", "--time-limit", 600).json()
     assert first["metrics"]["cross_validation"]["images"] == 30
@@ -88,6 +94,8 @@ def test_ten_images_a_class_get_a_figure_and_their_features_are_reused(mixed, tm
     assert (first["members"][0]["details"]["views"], len(pooled)) == (8, 240)
     again = mixed(data, *first["training"]["settings"]["plan"]["flags"].split()).json()
     assert (again["members"], len(pooled)) == (first["members"], 240)
+    refitted = cli("optimize", "t", "--data", data, "--default-mode", "adaptive", "--json").json()
+    assert sum(refitted["images"].values()) == 30
 
 
 def test_a_given_val_and_test_are_not_learned_and_probes_are_not_what_was(
@@ -108,6 +116,18 @@ def test_a_given_val_and_test_are_not_learned_and_probes_are_not_what_was(
     bundle = registry.resolve(Reference("t", 2)).bundle
     learned = Provenance.of(bundle).learned.hashes
     assert {hash_pixels(probe) in learned for probe in load_probes(bundle.probes)} == {False}
+
+
+def test_folds_keep_groups_together_and_bar_those_of_a_given_val():
+    rows = [(None, f"patient {n % 12}") for n in range(48)] + [("val", "Patient 0"), ("test", None)]
+    images = [
+        Image(Sample(Path(), "ab"[n % 2], split, group=group), f"{n}", f"{n}", n)
+        for n, (split, group) in enumerate(rows)
+    ]
+    folds = assign_folds(images, ["train"] * 48 + ["check", "test"])
+    assert (folds[:48].reshape(4, 12) == folds[:12]).all()
+    assert set(folds[[0, 48, 49]]) == {NOT_LEARNED}
+    assert set(folds[1:12]) == set(range(10))
 
 
 def test_an_interrupted_mix_resumes(mixed, data, monkeypatch):
@@ -199,8 +219,8 @@ def test_a_number_of_members_is_kept_whatever_the_time(tmp_path, members, second
 
 
 def test_flags_hold_for_every_kind_and_frozen_members_never_repeat():
-    networks = plan_networks(find_recipe("default", members=8, size=96, epochs=2), seed=0)
-    assert {spec.settings.size for spec in networks} == {96}
+    networks = plan_networks(find_recipe("default", members=8, size=20, epochs=2), seed=0)
+    assert [spec.settings.size for spec in networks[:3]] == [14, 20, 32]
     assert [spec.epochs for spec in networks] == [0, 2, 0, 0, 2, 2, 2, 2]
     assert networks[1].settings.architecture == "resnet50"
 
@@ -222,6 +242,7 @@ def test_a_network_of_the_users_own_ends_the_mix(given):
         ({"mix": ["resnet50-tuned::1.5"]}, "steps"),
         ({"mix": ["resnet50"], "members": 2}, "none to repeat"),
         ({"mix": ["resnet50"], "perturbation": "pepa"}, "ridge head cannot"),
+        ({"mix": ["a"], "kinds": {"a": {"perturbation": "pepa"}}}, "cannot have perturbed"),
     ],
 )
 def test_a_bad_mix_is_explained(given, complaint):

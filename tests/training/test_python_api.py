@@ -24,8 +24,8 @@ def test_python_trains_what_the_command_trains(cli, data, tmp_path, capsys):
     assert command["members"][0]["sha256"] == result.manifest.members[0].sha256
 
     assert repr(result).startswith("tints@1 (live): 1 member, 3 classes\nThe check split: accuracy")
-    marked = result.manifest.model_copy(update={"metrics": {"<b>": result.metrics["check"]}})
-    assert "The &lt;b&gt; split" in TrainResult(marked, live=False)._repr_html_()
+    marked = result.manifest.model_copy(update={"name": "<b>"})
+    assert "<h3>&lt;b&gt;@1" in TrainResult(marked, live=False)._repr_html_()
 
 
 def test_a_version_that_guesses_raises_and_is_not_live(misleading, tmp_path, monkeypatch):

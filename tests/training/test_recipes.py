@@ -163,7 +163,7 @@ def test_only_the_published_recipes_keep_one_order_and_drop_images(tmp_path):
 
 
 def test_steps_and_epochs_replace_each_other(tmp_path):
-    recipe = find_recipe("default", steps=[7, 9], members=3)
+    recipe = find_recipe("resnet50", steps=[7, 9], members=3)
     assert [each.steps for each in plan_networks(recipe, seed=0)] == [7, 9, 7]
     (tmp_path / "mine.toml").write_text('extends = "default"\nsteps = 5')
     assert find_recipe(str(tmp_path / "mine.toml")).usual_time_s is None

@@ -84,3 +84,12 @@ def test_a_part_that_never_varies_is_ignored():
     head = fit(features, targets, widths=[200, 50])
     assert not head.weights[:, 200:].any()
     assert (head.out_of_fold.argmax(axis=1) == targets).all()
+
+
+def test_a_class_that_the_scored_rows_lack_is_not_held_against():
+    targets = np.arange(600) % 3
+    scored = (np.arange(600) < 300) & (targets != 2)
+    features, folds = blobs(targets, distance=2), np.arange(600) // 3 % 10
+    head = fit_ridge_head(features, [200], targets, folds, scored, 3)
+    found = logits(head, blobs(targets, distance=2, seed=1)).argmax(axis=1)
+    assert (found == 2).mean() == pytest.approx(1 / 3, abs=0.06)

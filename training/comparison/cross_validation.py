@@ -11,6 +11,7 @@ from polyvote.common.errors import DataError, InvalidInputError
 from polyvote.common.files import hash_bytes, hash_file
 from polyvote.images import Reading
 from polyvote.registry import storage_errors
+from polyvote.training.assembly import gather_answers
 from polyvote.training.checkpoints import TrainedNetwork, open_checkpoints
 from polyvote.training.comparison.results import Trial, TrialDetails
 from polyvote.training.datasets import Listing, Sample, list_samples
@@ -106,7 +107,7 @@ def _trial(
     path: str, recipe: Recipe, trained: dict[NetworkSpec, TrainedNetwork], data: TrainingData
 ) -> Trial:
     voters = [spec for spec in trained if spec.votes]
-    parts = data.by_part(trained[spec].held_out for spec in voters)
+    parts, weights = gather_answers([trained[spec] for spec in voters], data)
     # A member counts together with its copies.
     last_of_family = {spec.family: position for position, spec in enumerate(voters, 1)}
     return Trial(
@@ -117,6 +118,7 @@ def _trial(
         test=parts["test"],
         networks_by_members=list(last_of_family.values()),
         seconds=sum(network.summary.seconds for network in trained.values()),
+        weights=weights,
         details=TrialDetails(
             labels=data.dataset.labels,
             networks=[spec.name for spec in voters],

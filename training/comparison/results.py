@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from scipy import stats
 
 from polyvote.common.records import Record
-from polyvote.ensembling.fusion import RULES, Fused, Fusion, fit_fusion
+from polyvote.ensembling.fusion import RULES, Fused, Fusion, Weights, fit_fusion
 from polyvote.ensembling.metrics import cumulative_accuracy, euc, wilson_interval
 from polyvote.evaluation.results import ReportData
 from polyvote.images.preprocessing import Preprocessing
@@ -35,10 +35,12 @@ class Trial:
     """How many networks the first member comes to, the first two, and so on."""
     seconds: float
     details: "TrialDetails | None" = None
+    weights: Weights | None = None
+    """Where cross-validation gave better ones than the tuning split can."""
 
     @functools.cached_property
     def fusion(self) -> Fusion:
-        return fit_fusion(*self.tuning, self.rule)
+        return fit_fusion(*self.tuning, self.rule, self.weights)
 
 
 @dataclass(frozen=True)
@@ -210,4 +212,5 @@ def _calibrated(fold: Trial) -> Fused:
     shared = {"labels": fold.details.labels, "preprocessing": fold.details.preprocessing}
     members = [Member(name=name, sha256="0" * 64, **shared) for name in fold.details.networks]
     parts = {"tuning": fold.tuning, "check": fold.tuning}
-    return fit_version(Manifest.of("fold", members), parts, fold.rule).fuse(fold.test.members)
+    version = fit_version(Manifest.of("fold", members), parts, fold.rule, weights=fold.weights)
+    return version.fuse(fold.test.members)

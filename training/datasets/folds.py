@@ -17,11 +17,12 @@ NOT_LEARNED = -1
 def assign_folds(images: Sequence[Image], parts: Sequence[Part]) -> Indices:
     """Each image's fold. Like the splits, they depend on no seed, path or order."""
     placed = zip(images, parts, strict=True)
-    learnable = [image for image, part in placed if part != "test" and not image.sample.held_out]
+    barred = {image.slot for image, part in placed if part == "test" or image.sample.held_out}
+    learnable = [own for own in find_clusters(images) if barred.isdisjoint(x.slot for x in own)]
     held = [Counter[str]() for _ in range(FOLDS)]
     fold_of: dict[int, int] = {}
     # The largest first, so that the small ones can even out the folds.
-    for cluster in sorted(find_clusters(learnable), key=lambda each: (-len(each), rank(each))):
+    for cluster in sorted(learnable, key=lambda each: (-len(each), rank(each))):
         labels = Counter(image.sample.label for image in cluster)
         loads = [(sum(own[label] * n for label, n in labels.items()), own.total()) for own in held]
         held[fold := loads.index(min(loads))].update(labels)

@@ -46,6 +46,11 @@ class TrainingData:
         """Of the images to learn from, and of those held out."""
         return len(self.parts["train"]), len(self.held_out)
 
+    @property
+    def has_val(self) -> bool:
+        """Whether the user gave the images to tune and check on."""
+        return any(sample.split == "val" for sample in self.dataset.samples)
+
     def summary(self) -> str:
         parts = [f"{len(found):,} {part}" for part, found in self.parts.items() if len(found)]
         return f"Classes: {some(self.dataset.labels, 12)}. Images: {', '.join(parts)}."

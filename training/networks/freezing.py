@@ -72,8 +72,8 @@ class CachedFrozenStages(nn.Module):
         stages = find_stages(network)
         self._frozen = [stage.layers for stage in stages if stage.stride <= stride]
         self._rest = [stage.layers for stage in stages if stage.stride > stride]
-        # A transformer normalises its last tokens, and the others do so in their heads.
-        self._rest.append(getattr(network, "norm", nn.Identity()))
+        # What a transformer, or else a ConvNeXt, has between its last stage and its head.
+        self._rest.append(getattr(network, "norm", getattr(network, "norm_pre", nn.Identity())))
 
     def forward(self, images: Tensor) -> Tensor:
         [maps] = self._cache.through(self._name, images, self._run_frozen)

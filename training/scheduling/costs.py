@@ -13,12 +13,15 @@ from polyvote.training.networks.pooling import STAGE_STRIDES
 from polyvote.training.networks.pretrained import PRETRAINED
 from polyvote.training.quantising import passes_per_member
 from polyvote.training.recipes import AFFECT_SPEED, NetworkSpec, Settings
+from polyvote.training.ridge_head import MAX_RANK
 from polyvote.training.scheduling.executor import Executor, Profile
 
-_FORWARD_SHARE, _FROZEN_FORWARD_SHARE = 0.35, 0.5  # of a training step
+_FORWARD_SHARE = 0.35  # of a training step
+_HALF_FROZEN_SHARE = 0.5  # the same, where only half of the layers learn
 _ENGINE_SHARE = 0.25  # the same, for a pass through an exported network
 _HANDLING_S_PER_BYTE = 6e-8  # building, exporting, checking and storing a network
-_RIDGE_HANDLING_S = 4  # each is of another kind, with a conversion and a size of its own
+_RIDGE_HANDLING_S = 3  # each is of another kind, with a conversion and a size of its own
+_RIDGE_FIT_S = 12  # at its full rank
 _DRAWN_ACTIVATIONS_FACTOR = 4
 _SIGMA_SEARCH_PASSES = 20  # 40 noisy copies, on the half of the held-out images that is for tuning
 _PROFILES, _PROFILES_FILE = TypeAdapter(dict[str, Profile]), "profiles"
@@ -97,12 +100,17 @@ class CostModel:
         passes = 1 if spec.votes else _SIGMA_SEARCH_PASSES
         scored = min(seen, batch_norm_images(spec.settings)) + passes * self.held_out_images
         if spec.settings.head == "ridge":
-            scored += spec.views * self.images - self.held_out_images
-        return (_FROZEN_FORWARD_SHARE if spec.settings.frozen_stride else _FORWARD_SHARE) * scored
+            return _HALF_FROZEN_SHARE * (scored - self.held_out_images + spec.views * self.images)
+        return _FORWARD_SHARE * scored
 
     def handling_seconds(self, spec: NetworkSpec) -> float:
         if spec.settings.head == "ridge":
-            return _RIDGE_HANDLING_S + _HANDLING_S_PER_BYTE / 2 * self.profile(spec).file_bytes
+            fitting = _RIDGE_FIT_S * min(1, spec.views * self.images / MAX_RANK) ** 2
+            return (
+                _RIDGE_HANDLING_S
+                + fitting
+                + _HANDLING_S_PER_BYTE / 2 * self.profile(spec).file_bytes
+            )
         # Drawn activations make a large graph that no other member shares.
         factor = _DRAWN_ACTIVATIONS_FACTOR if spec.settings.activations else 1
         return factor * _HANDLING_S_PER_BYTE * self.profile(spec).file_bytes

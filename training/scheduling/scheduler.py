@@ -3,6 +3,7 @@
 import json
 import math
 import shutil
+import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
@@ -93,7 +94,10 @@ def train_mix(
         if not (rest := plan_networks(plan, seed)[len(trained) :]):
             return plan, trained
         trainer.checkpoints.write(_MIX_FILE, json.dumps(plan.mix).encode())
+        fetching = time.monotonic()
         trainer.backbones.prepare(rest)
+        if not budget.fill:  # a slow download must not cost the ensemble its members
+            budget = replace(budget, started=budget.started + time.monotonic() - fetching)
         if not announced.issuperset(rest):
             stage = "Planned again" if announced else "Training"
             _announce(rest, trainer, executor, costs, budget, True, progress, stage)
