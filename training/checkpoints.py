@@ -46,6 +46,8 @@ class TrainedNetwork:
     """Its answers, [images, classes], on the held-out images, by a fit that did not learn them."""
     on_train: Probabilities
     """The same on the training images. Only a frozen member has these; the rest are zeros."""
+    strict: Probabilities
+    """On the tuning and then the training images, with look-alikes left out of the fit as well."""
 
 
 @dataclass(frozen=True)
@@ -60,7 +62,8 @@ class Checkpoints:
     def save(self, key: str, trained: TrainedNetwork) -> None:
         """The summary is written last: it marks the network as finished."""
         with atomic_write(self.folder / f"{key}.npz") as file:
-            np.savez_compressed(file, held_out=trained.held_out, on_train=trained.on_train)
+            held_out, on_train, strict = trained.held_out, trained.on_train, trained.strict
+            np.savez_compressed(file, held_out=held_out, on_train=on_train, strict=strict)
         self.write(f"{key}.json", trained.summary.model_dump_json().encode())
 
     def has_networks(self) -> bool:

@@ -19,6 +19,7 @@ _PENALTIES = 0.02, 0.07, 0.25, 1.0, 4.0, 16.0  # an average image's features hav
 MAX_RANK = 2048
 _SAMPLE_ROWS = 3 * MAX_RANK
 _CHUNK_ROWS = 512
+_SKETCH_WIDTH = 256
 _DEPTH_PREFERENCE = 1.4  # the deepest part counts four times as much as the shallowest
 _DEVIATION_FLOOR = 0.05  # of the average, so that a feature that hardly varies is not blown up
 _LOG_SCALE_DEVIATION, _OFFSET_DEVIATION = 0.3, 1.0  # the priors on how much the classes differ
@@ -33,63 +34,73 @@ class RidgeHead(NamedTuple):
     """For each row, the answer of a fit that left out its fold."""
 
 
-def fit_ridge_head(
-    features: Floats,
-    widths: Sequence[int],
-    targets: Indices,
-    folds: Indices,
-    scored: NDArray[np.bool_],
-    classes: int,
-) -> RidgeHead:
-    """`features` is [rows, features], in parts of these `widths`, and may lie on disk.
+class RidgeRegression:
+    def __init__(
+        self, features: Floats, widths: Sequence[int], targets: Indices, learned: Indices
+    ) -> None:
+        """`features` is [rows, features], in parts of these `widths`, and may lie on disk.
 
-    The rows that are `scored` choose the penalty, and turn the outputs into probabilities.
-    """
-    learned = np.flatnonzero(folds != NOT_LEARNED)
-    random = np.random.default_rng(0)
-    sample = random.permutation(learned)[:_SAMPLE_ROWS]
-    mean, basis = _find_basis(torch.from_numpy(features[sample]), widths)
+        `learned` lists the rows to learn from.
+        """
+        self._features, self._targets = features, targets
+        counts = torch.from_numpy(np.bincount(targets[learned], minlength=targets.max() + 1) + 1)
+        self._shares = counts / counts.sum()
+        sample = np.random.default_rng(0).permutation(learned)[:_SAMPLE_ROWS]
+        self._mean, self._basis = _find_basis(torch.from_numpy(features[sample]), widths)
 
-    def reduced(rows: Indices) -> Iterator[tuple[Indices, Tensor]]:
+    def fit(
+        self, folds: Indices, scored: NDArray[np.bool_], penalties: Sequence[float] = _PENALTIES
+    ) -> RidgeHead:
+        """The rows that are `scored` choose the penalty, and make the outputs probabilities."""
+        rows_of = {fold: np.flatnonzero(folds == fold) for fold in np.unique(folds).tolist()}
+        sums = {fold: self._sums(rows) for fold, rows in rows_of.items() if fold != NOT_LEARNED}
+        total = sum(sums.values(), torch.zeros(()))
+        outputs = torch.empty(len(penalties), len(folds), len(self._shares))
+        for fold, rows in rows_of.items():
+            solutions = torch.stack([_solve(total - sums.get(fold, 0), p) for p in penalties])
+            for chunk, inputs in self._inputs(rows):
+                outputs[:, chunk] = (inputs @ solutions).float()
+
+        def calibrate(own: Tensor, rows: Indices) -> tuple[float, Tensor, Tensor]:
+            return _fit_logits(own.numpy()[rows], self._targets[rows], self._shares)
+
+        chosen = np.random.default_rng(0).permutation(np.flatnonzero(scored))[:_SAMPLE_ROWS]
+        fits = [calibrate(each, chosen) for each in outputs]
+        best = int(np.argmin([loss for loss, _, _ in fits]))
+        _, scales, offsets = fits[best]
+        solution = scales * _solve(total, penalties[best]).float()
+        weights = (self._basis @ solution[:-1]).T
+        bias = solution[-1] + offsets - weights @ self._mean
+
+        logits = scales * outputs[best] + offsets
+        for fold in sums:
+            # With few images, scales and offsets that were fitted to a fold would flatter it.
+            if len(others := chosen[folds[chosen] != fold]):
+                _, scales, offsets = calibrate(outputs[best], others)
+                logits[rows_of[fold]] = scales * outputs[best, rows_of[fold]] + offsets
+        return RidgeHead(weights, bias, penalties[best], softmax(logits.numpy()))
+
+    def sketch(self, rows: Indices) -> Floats:
+        """A few numbers for each row, which lie about as far apart as the rows do."""
+        shape = self._basis.shape[1] + 1, _SKETCH_WIDTH
+        projection = np.random.default_rng(0).normal(size=shape)
+        chunks = [inputs.numpy() @ projection for _, inputs in self._inputs(rows)]
+        return np.concatenate(chunks, dtype=np.float32)
+
+    def _inputs(self, rows: Indices) -> Iterator[tuple[Indices, Tensor]]:
+        """In chunks: the rows in the basis, and a last column of ones."""
         for start in range(0, len(rows), _CHUNK_ROWS):
             chunk = rows[start : start + _CHUNK_ROWS]
-            inputs = (torch.from_numpy(features[chunk]) - mean) @ basis
+            inputs = (torch.from_numpy(self._features[chunk]) - self._mean) @ self._basis
             yield chunk, nn.functional.pad(inputs, (0, 1), value=1).double()
 
-    rank, one_hot = basis.shape[1] + 1, torch.eye(classes, dtype=torch.float64)
-    rows_of = {fold: np.flatnonzero(folds == fold) for fold in np.unique(folds).tolist()}
-    # Each is a Gram matrix, beside the products with the targets.
-    sums = {fold: torch.zeros(rank, rank + classes, dtype=torch.float64) for fold in rows_of}
-    for fold in rows_of.keys() - {NOT_LEARNED}:
-        for chunk, inputs in reduced(rows_of[fold]):
-            sums[fold].addmm_(inputs.T, torch.cat([inputs, one_hot[targets[chunk]]], dim=1))
-    total = sum(sums.values(), torch.zeros(()))
-
-    outputs = torch.empty(len(_PENALTIES), len(folds), classes)
-    for fold, rows in rows_of.items():
-        solutions = torch.stack([_solve(total - sums[fold], penalty) for penalty in _PENALTIES])
-        for chunk, inputs in reduced(rows):
-            outputs[:, chunk] = (inputs @ solutions).float()
-
-    counts = torch.from_numpy(np.bincount(targets[learned], minlength=classes) + 1.0).float()
-    shares, chosen = (
-        counts / counts.sum(),
-        random.permutation(np.flatnonzero(scored))[:_SAMPLE_ROWS],
-    )
-    fits = [_fit_logits(each[chosen], targets[chosen], shares) for each in outputs.numpy()]
-    best = int(np.argmin([loss for loss, _, _ in fits]))
-    _, scale, offsets = fits[best]
-    solution = scale * _solve(total, _PENALTIES[best]).float()
-    weights = (basis @ solution[:-1]).T
-    bias = solution[-1] + offsets - weights @ mean
-
-    logits = scale * outputs[best] + offsets
-    for fold in rows_of.keys() - {NOT_LEARNED}:
-        # With few images, offsets that were fitted to a fold would flatter it.
-        if len(others := chosen[folds[chosen] != fold]):
-            _, scale, offsets = _fit_logits(outputs[best].numpy()[others], targets[others], shares)
-            logits[rows_of[fold]] = scale * outputs[best, rows_of[fold]] + offsets
-    return RidgeHead(weights, bias, _PENALTIES[best], softmax(logits.numpy()))
+    def _sums(self, rows: Indices) -> Tensor:
+        """The inputs' Gram matrix, beside their products with the targets."""
+        rank, one_hot = self._basis.shape[1] + 1, torch.eye(len(self._shares)).double()
+        sums = one_hot.new_zeros(rank, rank + len(one_hot))
+        for chunk, inputs in self._inputs(rows):
+            sums.addmm_(inputs.T, torch.cat([inputs, one_hot[self._targets[chunk]]], dim=1))
+        return sums
 
 
 def _find_basis(sample: Tensor, widths: Sequence[int]) -> tuple[Tensor, Tensor]:
@@ -145,8 +156,9 @@ def _fit_logits(values: Floats, truth: Indices, shares: Tensor) -> tuple[float, 
         # One imagined error, as in Platt's method: images with none would ask for certainty.
         logits = (scales * outputs + offsets)[:, present]
         value = nn.functional.cross_entropy(logits, targets, label_smoothing=1 / (images + 1))
-        torch.autograd.backward(value := value + own.square().sum() / 2 / images)
-        return value.detach()
+        total: Tensor = value + own.square().sum() / 2 / images
+        torch.autograd.backward(total)
+        return total.detach()
 
     optimiser.step(loss)  # type: ignore[no-untyped-call]
     scales, offsets = terms()

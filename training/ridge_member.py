@@ -17,13 +17,13 @@ from polyvote.images.preprocessing import Preprocessing
 from polyvote.training.augmentations import augment
 from polyvote.training.data_loaders import DataLoader
 from polyvote.training.datasets.dataset import by_turns
-from polyvote.training.datasets.folds import NOT_LEARNED
+from polyvote.training.datasets.folds import NOT_LEARNED, cluster_folds
 from polyvote.training.datasets.training_data import TrainingData
 from polyvote.training.feature_cache import FeatureCache
 from polyvote.training.hardware import Hardware, mixed_precision
 from polyvote.training.networks.pooling import PooledNetwork, Pooling, find_stages
 from polyvote.training.recipes import NetworkSpec
-from polyvote.training.ridge_head import fit_ridge_head
+from polyvote.training.ridge_head import RidgeRegression
 
 _MIN_CLASS_IMAGES = 5  # to learn from, however short the time
 _CPU_BATCH_PIXELS = 8 * 224**2  # more falls out of the processor's cache
@@ -34,6 +34,8 @@ class RidgeMember(NamedTuple):
     network: PooledNetwork
     answers: Probabilities
     """For each image of the data set, from a fit that did not learn it. Zeros if there is none."""
+    strict_answers: Probabilities
+    """The same, from fits that did not learn its look-alikes either."""
     learned: Indices
     views: float
     penalty: float
@@ -105,17 +107,22 @@ def fit_ridge_member(
         reported = np.isin(images, data.parts["test"])
         # A val that the user gave is there to be different, so only half of it is fitted to.
         reported |= np.isin(images, data.parts["check"]) & (folds[images] == NOT_LEARNED)
-        head = fit_ridge_head(
-            features, widths, targets[images], folds[images], unseen & ~reported, classes
-        )
-        del features
+        learning, scored = folds[images] != NOT_LEARNED, unseen & ~reported
+        regression = RidgeRegression(features, widths, targets[images], np.flatnonzero(learning))
+        head = stricter = regression.fit(folds[images], scored)
+        if not (data.has_val or any(sample.group for sample in data.dataset.samples)):
+            rows, clusters = np.flatnonzero(learning[: len(plain)]), folds.copy()
+            clusters[images[rows]] = cluster_folds(regression.sketch(rows), targets[images[rows]])
+            stricter = regression.fit(clusters[images], scored, [head.penalty])
+        del features, regression
 
-    answers = np.zeros((len(targets), classes))
+    answers, strict_answers = np.zeros((2, len(targets), classes))
     answers[images[unseen]] = head.out_of_fold[unseen]
+    strict_answers[images[unseen]] = stricter.out_of_fold[unseen]
     network = PooledNetwork(find_stages(pool.network), head.weights, head.bias)
-    learned = np.unique(images[folds[images] != NOT_LEARNED])
+    learned = np.unique(images[learning])
     views = round((done - unlearned) / len(learnable), 6)
-    return RidgeMember(network, answers, learned, views, head.penalty)
+    return RidgeMember(network, answers, strict_answers, learned, views, head.penalty)
 
 
 def _in_order(data: TrainingData) -> tuple[Indices, Indices]:

@@ -100,7 +100,7 @@ class Trainer:
         if settings.head == "ridge":
             pool = self._feature_pool(spec, network)
             seconds = task.duration.seconds if spec.is_frozen else math.inf
-            network, answers, learned, details["views"], details["penalty"] = fit_ridge_member(
+            fitted = fit_ridge_member(
                 spec,
                 pool,
                 data,
@@ -109,11 +109,12 @@ class Trainer:
                 self.checkpoints.folder,
                 on_step if spec.is_frozen else lambda _: None,
             )
+            network, answers, strict, learned, details["views"], details["penalty"] = fitted
             if spec.is_frozen:
                 result = FitResult(0, pool.seconds, images=pool.images)
         else:
             learned = data.parts["train"]
-            answers = np.zeros((len(data.dataset), len(data.dataset.labels)))
+            answers = strict = np.zeros((len(data.dataset), len(data.dataset.labels)))
             held_out = self._loader(settings, data.held_out)
             answers[data.held_out] = predict(network, held_out, settings)
         if task.copy_perturbations:
@@ -131,7 +132,9 @@ class Trainer:
             timed=result.timed,
             fallback=self.hardware.fallback,
         )
-        trained = TrainedNetwork(summary, answers[data.held_out], answers[data.parts["train"]])
+        train = data.parts["train"]
+        compared = np.concatenate([data.parts["tuning"], train])
+        trained = TrainedNetwork(summary, answers[data.held_out], answers[train], strict[compared])
         self.checkpoints.save(self.key(spec), trained)
         return trained
 

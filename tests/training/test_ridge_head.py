@@ -3,8 +3,8 @@ import pytest
 from sklearn.linear_model import Ridge
 
 from polyvote.training import ridge_head
-from polyvote.training.datasets.folds import NOT_LEARNED
-from polyvote.training.ridge_head import fit_ridge_head
+from polyvote.training.datasets.folds import NOT_LEARNED, cluster_folds
+from polyvote.training.ridge_head import RidgeRegression
 
 
 def blobs(targets, width=200, distance=3.0, seed=0):
@@ -15,8 +15,9 @@ def blobs(targets, width=200, distance=3.0, seed=0):
 
 def fit(features, targets, folds=None, widths=None):
     folds = np.arange(len(targets)) // 3 % 10 if folds is None else folds
-    widths, classes = widths or [features.shape[1]], targets.max() + 1
-    return fit_ridge_head(features, widths, targets, folds, folds != NOT_LEARNED, classes)
+    learned = folds != NOT_LEARNED
+    widths = widths or [features.shape[1]]
+    return RidgeRegression(features, widths, targets, np.flatnonzero(learned)).fit(folds, learned)
 
 
 def logits(head, features):
@@ -90,6 +91,18 @@ def test_a_class_that_the_scored_rows_lack_is_not_held_against():
     targets = np.arange(600) % 3
     scored = (np.arange(600) < 300) & (targets != 2)
     features, folds = blobs(targets, distance=2), np.arange(600) // 3 % 10
-    head = fit_ridge_head(features, [200], targets, folds, scored, 3)
+    head = RidgeRegression(features, [200], targets, np.arange(600)).fit(folds, scored)
     found = logits(head, blobs(targets, distance=2, seed=1)).argmax(axis=1)
     assert (found == 2).mean() == pytest.approx(1 / 3, abs=0.06)
+
+
+def test_cluster_folds_expose_features_that_only_recognise_the_scene():
+    scenes = np.arange(300) % 30
+    targets, rows = scenes % 3, np.arange(300)
+    features = 3 * blobs(targets[:30], distance=0)[scenes] + blobs(targets, distance=0, seed=1)
+    regression = RidgeRegression(features, [200], targets, rows)
+    plain, strict = (
+        (regression.fit(folds, rows >= 0).out_of_fold.argmax(axis=1) == targets).mean()
+        for folds in (rows // 30, cluster_folds(regression.sketch(rows), targets))
+    )
+    assert (plain, strict < 0.5) == (1, True)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from polyvote.common.arrays import Indices
+from polyvote.common.arrays import Floats, Indices
 from polyvote.training.datasets.decoding import Image
 from polyvote.training.datasets.splits import Part, find_clusters, rank
 
@@ -28,3 +28,19 @@ def assign_folds(images: Sequence[Image], parts: Sequence[Part]) -> Indices:
         held[fold := loads.index(min(loads))].update(labels)
         fold_of |= {image.slot: fold for image in cluster}
     return np.array([fold_of.get(image.slot, NOT_LEARNED) for image in images])
+
+
+def cluster_folds(points: Floats, targets: Indices) -> Indices:
+    """Folds that each hold one cluster of every class, so that look-alikes stay together.
+
+    They stand in for groups that the user did not give, such as several shots of one scene.
+    """
+    # Here, since `optimize` reads data sets without scikit-learn.
+    from sklearn.cluster import KMeans
+
+    folds, random = np.zeros(len(targets), int), np.random.default_rng(0)
+    for target in np.unique(targets):
+        own = points[targets == target]
+        clusters = KMeans(min(FOLDS, len(np.unique(own, axis=0))), random_state=0).fit_predict(own)
+        folds[targets == target] = random.permutation(FOLDS)[clusters]
+    return folds
