@@ -53,6 +53,7 @@ def polyvote(seconds, revision=None):
         return [answer.label for answer in answers], {
             "seconds": round(took),
             "plan": manifest.training.settings.get("plan"),
+            "weights": [round(weight, 2) for weight in manifest.fusion.weights],
             "member_errors": [errors(own, test) for own in votes],
             "reported": {name: own.summary() for name, own in manifest.metrics.items()},
             "coverage": round(statistics.mean(sets), 3),
