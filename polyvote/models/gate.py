@@ -119,10 +119,7 @@ def choose_probes(members: Probabilities) -> Indices:
 
 
 def unlearned_views(images: Pixels) -> Pixels:
-    """Stand-ins for images that a member learned, and is so sure of that rounding cannot show.
-
-    Members were found to be at least as unsure of such mirrored crops as of new images.
-    """
+    """Stand-ins for images that a member learned, and is so sure of that rounding cannot show."""
     _, height, width, _ = images.shape
     box = 0, 0, _CROP_SHARE * width, _CROP_SHARE * height
     crops = (
