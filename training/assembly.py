@@ -74,10 +74,9 @@ def gather_answers(
     sides, complete = data.dataset.folds[train] % 2, voters == len(networks)
     checked = complete & (sides == 1)
     # Look-alikes flatter every member, and most of all those that would do worst on new images.
-    compared = np.concatenate([data.parts["tuning"], train])
     rows = np.concatenate([np.ones(len(data.parts["tuning"]), bool), (voters > 0) & ~checked])
     strict = np.stack([each.strict[rows] for each in networks])
-    weights = weigh_by_loss(strict, data.dataset.targets[compared[rows]])
+    weights = weigh_by_loss(strict, data.dataset.targets[data.compared[rows]])
     whole = {"cross_validation": joined(SET_ASIDE, voters > 0)}
     halves = {
         "tuning": joined(["tuning"], complete & ~checked),

@@ -132,9 +132,9 @@ class Trainer:
             timed=result.timed,
             fallback=self.hardware.fallback,
         )
-        train = data.parts["train"]
-        compared = np.concatenate([data.parts["tuning"], train])
-        trained = TrainedNetwork(summary, answers[data.held_out], answers[train], strict[compared])
+        trained = TrainedNetwork(
+            summary, answers[data.held_out], answers[data.parts["train"]], strict[data.compared]
+        )
         self.checkpoints.save(self.key(spec), trained)
         return trained
 

@@ -89,8 +89,8 @@ class MemberPool:
                 return
             for voters, index in enumerate(self._early_exit.order, 1):
                 run_members([index], undecided)
-                stopping = self._early_exit.stops(probabilities[:, undecided], voters)
-                if not len(undecided := undecided[~stopping]):
+                totals = self._early_exit.totals(probabilities[:, undecided])
+                if not len(undecided := undecided[~self._early_exit.stops(totals, voters)]):
                     break
 
         if mode == "adaptive":

@@ -50,18 +50,24 @@ class EarlyExit(Record):
         """The fusion rule whose labels it keeps."""
         return "weighted" if self.weights else "mean"
 
-    def stops(self, voted: Probabilities, voters: int) -> NDArray[np.bool_]:
-        """For each image, given the answers with zeros for all but the first `voters` members."""
+    def totals(self, voted: Probabilities) -> Probabilities:
+        """The sums [images, classes] of the answers [members, images, classes], as they count."""
+        return np.asarray(_weighted(voted, self.weights).sum(axis=0))
+
+    def stops(self, totals: Probabilities, voters: int) -> NDArray[np.bool_]:
+        """For each image, given the `totals` of the first `voters` members."""
         if voters == len(self.order):
-            return np.ones(voted.shape[1], bool)
-        return _lead(_weighted(voted, self.weights).sum(axis=0)) > self.leads[voters - 1]
+            return np.ones(len(totals), bool)
+        return _lead(totals) > self.leads[voters - 1]
 
     def replay(self, members: Probabilities) -> Probabilities:
         """The answers [members, images, classes], with zeros where adaptive mode skips a member."""
-        voted, going = np.zeros_like(members), np.arange(members.shape[1])
+        voted, totals = np.zeros_like(members), np.zeros(members.shape[1:])
+        going, counted = np.ones(len(totals), bool), _weighted(members, self.weights)
         for voters, index in enumerate(self.order, 1):
             voted[index, going] = members[index, going]
-            going = going[~self.stops(voted[:, going], voters)]
+            totals += counted[index]
+            going &= ~self.stops(totals, voters)
         return voted
 
     def suits(self, members: int) -> bool:
@@ -85,8 +91,7 @@ def fit_early_exit(
 
 def confirm(early_exit: EarlyExit, members: Probabilities) -> Confirmation:
     voted = early_exit.replay(members)
-    early, whole = (_weighted(each, early_exit.weights).sum(axis=0) for each in (voted, members))
-    same = early.argmax(axis=1) == whole.argmax(axis=1)
+    same = early_exit.totals(voted).argmax(axis=1) == early_exit.totals(members).argmax(axis=1)
     voters = voted.any(axis=2).sum(axis=0)
     return Confirmation(images=len(same), agreement=same.mean(), mean_voters=voters.mean())
 

@@ -37,6 +37,8 @@ class TrainingData:
             self.parts["train"] = np.concatenate([self.parts["train"], self.parts["check"]])
             self.parts["check"] = self.parts["check"][:0]
         self.held_out = np.concatenate([self.parts[part] for part in HELD_OUT])
+        # Members may be compared on these, unlike on the images that are only reported on.
+        self.compared = np.concatenate([self.parts["tuning"], self.parts["train"]])
         self.parity_images = self.parts["tuning"][:_PARITY_IMAGES]
         # Read now: hours later, the drive that holds them may be gone.
         self.parity_files = [read_file(dataset.samples[i].path) for i in self.parity_images]

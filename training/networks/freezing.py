@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from polyvote.training.feature_cache import FeatureCache
-from polyvote.training.networks.pooling import STAGE_STRIDES, STEM_STRIDE, find_stages
+from polyvote.training.networks.pooling import STEM_STRIDE, block_stride, find_stages
 
 
 def freeze(network: nn.Module, stride: int) -> bool:
@@ -56,9 +56,7 @@ def _stage_ends(network: nn.Module) -> dict[nn.Module, int]:
     if len(set(ends.values())) != 1:
         return ends
     stem = {modules["patch_embed"]: STEM_STRIDE} if "patch_embed" in modules else {}
-    return stem | {
-        block: STAGE_STRIDES[(4 * number - 1) // len(ends)] for number, block in enumerate(ends, 1)
-    }
+    return stem | {block: block_stride(number, len(ends)) for number, block in enumerate(ends, 1)}
 
 
 class CachedFrozenStages(nn.Module):

@@ -20,6 +20,11 @@ _CENTRE_DEVIATION = 0.35  # of the weights that favour the middle, as a share of
 _VARIANCE_EPSILON = 1e-6
 
 
+def block_stride(number: int, depth: int) -> int:
+    """The stride that a transformer's block stands for, counting the blocks from 1."""
+    return STAGE_STRIDES[(len(STAGE_STRIDES) * number - 1) // depth]
+
+
 class Stage(nn.Module):
     """Some consecutive layers, and the features that are pooled from their output."""
 
@@ -36,7 +41,7 @@ class _Block(Stage):
 
     def __init__(self, network: Any, number: int) -> None:
         depth = len(network.blocks)
-        stride = STAGE_STRIDES[(4 * number - 1) // depth]
+        stride = block_stride(number, depth)
         # Neighbouring blocks say much the same.
         super().__init__(network.blocks[number - 1], stride, pooled=(depth - number) % 2 == 0)
         self.prefix, self.grid = network.num_prefix_tokens, network.patch_embed.grid_size

@@ -20,14 +20,11 @@ _SUITING_ERRORS = 0.25  # of those of always guessing the commonest class
 
 def features_suit(trained: Iterable[TrainedNetwork], data: TrainingData) -> bool:
     """Whether the best member so far makes few of the errors that guessing would."""
-    targets = data.dataset.targets[np.concatenate([data.held_out, data.parts["train"]])]
-    # Nothing is chosen by the images that are only reported on.
-    usable = np.ones(len(targets), bool)
-    usable[len(data.parts["tuning"]) : len(data.held_out)] = False
+    targets, tuning = data.dataset.targets[data.compared], len(data.parts["tuning"])
     shares = []
     for network in trained:
-        answers = np.concatenate([network.held_out, network.on_train])
-        rows = usable & answers.any(axis=1)
+        answers = np.concatenate([network.held_out[:tuning], network.on_train])
+        rows = answers.any(axis=1)
         wrong, guessed = answers[rows].argmax(axis=1) != targets[rows], np.bincount(targets[rows])
         shares.append(wrong.sum() / max(1, guessed.sum() - guessed.max()))
     return min(shares, default=0) <= _SUITING_ERRORS

@@ -146,24 +146,25 @@ def _run(
     has_member: bool,
 ) -> dict[NetworkSpec, TrainedNetwork]:
     deadline = budget.deadline() if budget else math.inf
-    copies, trained = _copy_perturbations(missing, trainer), {}
-    done: dict[NetworkSpec, TrainingSummary] = {}
+    copies = _copy_perturbations(missing, trainer)
+    trained: dict[NetworkSpec, TrainedNetwork] = {}
     # One at a time where possible, so that each is planned with the time that is really left.
     for group in [missing] if executor.queues_tasks else [[each] for each in missing]:
+        done = {spec: network.summary for spec, network in trained.items()}
         durations = _durations(group, missing, done, costs, budget, has_member)
         tasks = [
             Task(spec, duration, export and spec.votes, copies[trainer.key(spec)])
             for spec, duration in durations.items()
         ]
         for spec, network in executor.run(trainer, tasks, bar, deadline, has_member):
-            trained[spec], done[spec] = network, network.summary
+            trained[spec] = network
             has_member = has_member or bool(network.summary.member)
             bar.update(spec, 1)
             costs.profiler.observe(spec.settings, network.summary)
             _report(spec, network.summary, executor.hardware, bar.note)
         if len(tasks) < len(group):
             break
-    if skipped := len(missing) - len(done):
+    if skipped := len(missing) - len(trained):
         bar.note(f"Time is up, with {count(skipped, 'network')} not trained.")
     return trained
 
