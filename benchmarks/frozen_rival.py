@@ -11,8 +11,9 @@ from sklearn.svm import SVC
 
 from polyvote.common.files import hash_file
 from polyvote.images.preprocessing import Preprocessing
-from polyvote.training.networks.pretrained import PRETRAINED
+from polyvote.training.networks.pretrained import PRETRAINED, fetch_weights
 
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"  # it has no time limit, so any will do
 PREPROCESSING = Preprocessing(height=224, width=224)
 CLASSIFIERS = [
     {"classifier": [LogisticRegression(max_iter=1000)], "classifier__C": [0.001, 0.01, 0.1, 1, 10]},
@@ -27,11 +28,16 @@ def features(backbone, samples, folder):
     places = {sample.path: folder / f"{hash_file(sample.path)}.npy" for sample in samples}
     missing = [path for path, place in places.items() if not place.exists()]
     if missing:
-        network = timm.create_model(PRETRAINED[backbone].model, True, img_size=224).eval()
+        torch.backends.cudnn.allow_tf32 = False
+        known = PRETRAINED[backbone]
+        pinned = {"file": str(fetch_weights(known.hub_id))}
+        network = timm.create_model(known.model, True, pretrained_cfg_overlay=pinned, img_size=224)
+        network.eval().to(DEVICE)
     for batch in (missing[start : start + 8] for start in range(0, len(missing), 8)):
         pixels = np.stack([PREPROCESSING.decode(path.read_bytes()) for path in batch])
-        tokens = network.forward_features(torch.from_numpy(PREPROCESSING.normalise(pixels)))
-        pooled = torch.cat([tokens[:, 0], tokens[:, 1:].mean(dim=1)], dim=1).numpy()
+        images = torch.from_numpy(PREPROCESSING.normalise(pixels)).to(DEVICE)
+        tokens = network.forward_features(images)
+        pooled = torch.cat([tokens[:, 0], tokens[:, 1:].mean(dim=1)], dim=1).cpu().numpy()
         for path, row in zip(batch, pooled, strict=True):
             np.save(places[path], row)
     return np.stack([np.load(places[sample.path]) for sample in samples])

@@ -15,23 +15,25 @@ from polyvote.common.options import EngineOptions
 from polyvote.inference.ensemble import Ensemble
 from tests.support.server import POLYVOTE
 
-ROUNDS, LONE_REQUESTS = 3, 8
+ROUNDS, LONE_REQUESTS, GPU_REPEATS = 3, 8, 12
 OURS, ADAPTIVE, EXACT = "Polyvote, default settings", "Polyvote, adaptive", "LitServe, ONNX Runtime"
 
 
-def commands_for(bundle, home):
+def commands_for(bundle, home, on_gpu):
     members = bundle.manifest.members
     size = members[0].preprocessing.height
 
-    def lit(engine, precision):
+    def lit(engine, precision, *flags):
         paths = [bundle.files[bundle.runs_as(member, precision)] for member in members]
-        return peer("lit", engine, size, paths)
+        return peer("lit", engine, size, paths, *flags)
 
     commands = {
         OURS: [*POLYVOTE, "serve", "--home", home, "--ensemble", bundle.manifest.reference],
         EXACT: lit("onnxruntime", "fp32"),
-        "LitServe, OpenVINO": lit("openvino", "fp32"),
     }
+    if on_gpu:
+        return commands | {f"{EXACT}, four workers": lit("onnxruntime", "fp32", "--workers", "4")}
+    commands["LitServe, OpenVINO"] = lit("openvino", "fp32")
     if "int8" in bundle.variants and bundle.variants["int8"].files:
         commands["LitServe, given our int8 files"] = lit("openvino", "int8")
     return commands
@@ -39,19 +41,21 @@ def commands_for(bundle, home):
 
 def main(samples, bundle, home):
     """Each round sends a third of the test images, so every server answers them all."""
-    print_machine("litserve", "onnxruntime", "openvino")
     photos = [sample.path.read_bytes() for sample in samples]
     truth = [bundle.manifest.labels.index(sample.label) for sample in samples]
     rates, latencies, answers = defaultdict(list), defaultdict(list), defaultdict(list)
     engine, plan = engine_rate(bundle, home, photos[: 2 * CLIENTS])
+    if on_gpu := plan.device == "cuda":
+        photos, truth = photos * GPU_REPEATS, truth * GPU_REPEATS
+    print_machine("litserve", *(["onnxruntime-gpu"] if on_gpu else ["onnxruntime", "openvino"]))
     with contextlib.ExitStack() as stack:
         rivals, starts = {}, {}
-        for name, command in commands_for(bundle, home).items():
+        for name, command in commands_for(bundle, home, on_gpu).items():
             with only(None, [server for _, server in rivals.values()]):
                 started = time.perf_counter()
                 rivals[name] = stack.enter_context(running(command, photos[0]))
                 starts[name] = time.perf_counter() - started
-                drive(rivals[name][0], photos[:8])
+                drive(rivals[name][0], photos[: 256 if on_gpu else 8])
         servers = [server for _, server in rivals.values()]
         url, server = rivals[OURS]
         rivals = {OURS: (url, server), ADAPTIVE: (f"{url}?mode=adaptive", server)} | rivals
@@ -83,10 +87,11 @@ def main(samples, bundle, home):
             for name in rivals
         ),
     )
-    work = sum(count_operations(bundle.files[m.sha256]) for m in bundle.manifest.members)
-    best = limit.best_rate(plan)
-    print(f"Polyvote ran {plan}. HTTP reaches {rate[OURS] / engine:.0%} of its engine's own rate,")
-    print(f"and {rate[OURS] * work / best:.0%} of the processor's {best / 1e9:.0f} GOP/s.\n")
+    print(f"Polyvote ran {plan}. HTTP reaches {rate[OURS] / engine:.0%} of its engine's own rate.")
+    if not on_gpu:
+        work = sum(count_operations(bundle.files[m.sha256]) for m in bundle.manifest.members)
+        best = limit.best_rate(plan)
+        print(f"That is {rate[OURS] * work / best:.0%} of the processor's {best / 1e9:.0f} GOP/s.")
 
 
 def engine_rate(bundle, home, photos):

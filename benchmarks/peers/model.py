@@ -16,9 +16,12 @@ MEAN, STD = np.float32([0.485, 0.456, 0.406]), np.float32([0.229, 0.224, 0.225])
 def onnxruntime_member(path, size):
     import onnxruntime
 
-    options = onnxruntime.SessionOptions()
+    options, providers = onnxruntime.SessionOptions(), ["CPUExecutionProvider"]
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-    session = onnxruntime.InferenceSession(path, options)
+    if "CUDAExecutionProvider" in onnxruntime.get_available_providers():
+        onnxruntime.preload_dlls()
+        providers.insert(0, "CUDAExecutionProvider")
+    session = onnxruntime.InferenceSession(path, options, providers)
     return lambda batch: session.run(None, {"image": batch})[0]
 
 
