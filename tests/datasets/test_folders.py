@@ -9,7 +9,7 @@ import pytest
 
 from polyvote.common.errors import DataError, NotFoundError
 from polyvote.training.datasets import find_images, list_samples
-from tests.datasets.builders import write_folders, write_image
+from tests.datasets.builders import prepared, write_folders, write_image
 
 
 def listed(root: Path) -> list[tuple[str, str, str | None]]:
@@ -150,3 +150,32 @@ def test_find_images_walks_lazily(tmp_path: Path) -> None:
 def test_find_images_refuses_a_missing_path_up_front(tmp_path: Path) -> None:
     with pytest.raises(NotFoundError, match="nowhere"):
         find_images([tmp_path, tmp_path / "nowhere"])
+
+
+def patients(folders, each=4):
+    return {folder: range(n * each, (n + 1) * each) for n, folder in enumerate(folders)}
+
+
+def test_a_patients_folders_stay_in_one_split_and_one_fold(tmp_path: Path) -> None:
+    folders = [f"{label}/P{n}" for label in "ab" for n in range(8)] + ["a/p0/second visit"]
+    dataset = prepared(write_folders(tmp_path / "data", patients(folders)))
+    placed = zip(dataset.samples, dataset.parts, dataset.folds, strict=True)
+    found = {(s.path.relative_to(tmp_path).parts[2].lower(), *rest) for s, *rest in placed}
+    assert len(found) == 8
+    assert {"train", "tuning", "check"} == set(dataset.parts)
+    assert "Each name is taken as a group" in dataset.notes[0]
+
+
+@pytest.mark.parametrize(
+    ("folders", "cause"),
+    [
+        (patients(["colon/tumour", "colon/normal", "lung/tumour"]), "'colon' has fewer than 5"),
+        (patients(f"a/{n}" for n in range(5)) | {"a/big": range(50, 80)}, "holds most of 'a'"),
+        (patients([*(f"train/a/{n}" for n in range(6)), "test/a/5"]), "more than one split"),
+    ],
+)
+def test_folders_that_leave_no_usable_split_are_pooled_with_a_note(tmp_path, folders, cause):
+    listing = list_samples(write_folders(tmp_path, folders))
+    assert not any(sample.group for sample in listing.samples)
+    [note] = listing.notes
+    assert cause in note

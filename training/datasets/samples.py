@@ -72,6 +72,8 @@ class Listing:
     empty_classes: tuple[str, ...] = ()
     unlabelled: tuple[Path, ...] = ()
     ignored: tuple[Path, ...] = ()
+    remarks: tuple[str, ...] = ()
+    """On what was left out, and how folders inside a class were taken."""
 
     @property
     def notes(self) -> list[str]:
@@ -80,7 +82,7 @@ class Listing:
             (self.unlabelled, "image", "outside the class folders"),
             (self.ignored, "file", "with no image inside"),
         ]
-        return [
+        return [*self.remarks] + [
             f"Ignored {count(len(paths), noun)} {reason}: {some(paths)}."
             for paths, noun, reason in passed_over
             if paths

@@ -55,7 +55,10 @@ class TrainingData:
 
     def summary(self) -> str:
         parts = [f"{len(found):,} {part}" for part, found in self.parts.items() if len(found)]
-        return f"Classes: {some(self.dataset.labels, 12)}. Images: {', '.join(parts)}."
+        sizes = zip(self.dataset.labels, np.bincount(self.dataset.targets).tolist(), strict=True)
+        ordered = sorted(sizes, key=lambda each: each[1])  # the rarest are the ones to know of
+        classes = some([f"{label} ({size:,})" for label, size in ordered], 12)
+        return f"Classes: {classes}. Images: {', '.join(parts)}."
 
     def folds_summary(self) -> str:
         folds = self.dataset.folds[self.dataset.folds != NOT_LEARNED]
