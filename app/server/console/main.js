@@ -5,8 +5,12 @@ import { offerVersions, setUpClassify } from "./classify.js";
 import { attempt, byId } from "./dom.js";
 import { showEnsembles } from "./ensembles.js";
 
+let latest;
+
 async function load() {
-  const { ensembles } = await call("GET", "ensembles");
+  const asked = (latest = call("GET", "ensembles"));
+  const { ensembles } = await asked;
+  if (asked !== latest) return; // drawing the page twice would take the keyboard's focus away
   const page = location.hash === "#ensembles" ? "ensembles" : "classify";
   for (const link of document.querySelectorAll("nav a")) link.ariaCurrent = link.hash === `#${page}` ? "page" : null;
   byId("empty").hidden = ensembles.length > 0;
