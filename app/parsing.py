@@ -2,6 +2,7 @@
 
 import csv
 import re
+import unicodedata
 from collections.abc import Callable
 from typing import TYPE_CHECKING, TypeVar
 
@@ -9,6 +10,7 @@ from polyvote.common.errors import InvalidInputError
 from polyvote.common.options import parse_range as parse_range
 
 if TYPE_CHECKING:
+    from polyvote.ensembling.operating_point import Sensitivity
     from polyvote.exchange.onnx_check import Stated
 
 Value = TypeVar("Value")
@@ -48,3 +50,18 @@ def parse_replicas(text: str | None) -> range:
     if not counts or counts[0] < 1:
         raise InvalidInputError("--replicas is a number from 1 up, or a range such as 2-8")
     return counts
+
+
+def parse_sensitivity(text: str | None) -> "Sensitivity | None":
+    """`LABEL=0.95`, or `LABEL=95%`."""
+    from polyvote.ensembling.operating_point import Sensitivity
+
+    if text is None:
+        return None
+    found = re.fullmatch(r"(.+)=\s*(\d*[.,]?\d+)\s*(%?)\s*", text)
+    share = float(found[2].replace(",", ".")) / (100 if found[3] else 1) if found else 0
+    if not (found and 0 < share < 1):
+        raise InvalidInputError(
+            "--sensitivity is a label and a share above 0 and below 1, as in malignant=0.95"
+        )
+    return Sensitivity(unicodedata.normalize("NFC", found[1].strip()), share)

@@ -10,6 +10,7 @@ from sqlalchemy import delete, select
 from polyvote.common.errors import ConflictError, NotFoundError
 from polyvote.common.files import hash_bytes, make_home
 from polyvote.common.records import LIVE, Reference, check_alias
+from polyvote.ensembling.metrics import PairedCounts
 from polyvote.models.manifest import Bundle, Manifest, Member
 from polyvote.models.variants import Variant
 from polyvote.registry import queries, work_folders
@@ -18,6 +19,7 @@ from polyvote.registry.queries import EnsembleEntry
 from polyvote.registry.storage import NOT_SHARED, Sharing, Storage
 from polyvote.registry.tables import (
     AliasRow,
+    ComparisonRow,
     EnsembleRow,
     MemberRow,
     PlacementRow,
@@ -220,12 +222,49 @@ class Registry:
             version = queries.find_version(session, Reference(name, number))
             queries.move_alias(session, version, check_alias(alias), rollback=rollback)
 
+    def record_comparison(self, ours: Manifest, theirs: Manifest, counts: PairedCounts) -> None:
+        images, gained, lost = counts
+        with self._database.write_session() as session:
+            first, second = (
+                queries.find_version(session, Reference(each.name, each.version)).id
+                for each in (ours, theirs)
+            )
+            for own, other, won, missed in (
+                (first, second, gained, lost),
+                (second, first, lost, gained),
+            ):
+                session.merge(
+                    ComparisonRow(
+                        version_id=own, other_id=other, images=images, gained=won, lost=missed
+                    )
+                )
+
+    def check_promotion(self, name: str, alias: str, number: int, *, force: bool) -> str | None:
+        """Says how a version compared with the one that it would replace, if it has been.
+
+        Raises `ConflictError` if it was clearly worse, unless that is forced.
+        """
+        with self._database.read_session() as session:
+            version = queries.find_version(session, Reference(name, number))
+            current = queries.aliases(session, queries.find_ensemble(session, name)).get(alias)
+            if current in (None, number):
+                return None
+            other = queries.find_version(session, Reference(name, alias))
+            if not (row := session.get(ComparisonRow, (version.id, other.id))):
+                return None
+            counts = PairedCounts(row.images, row.gained, row.lost)
+        found = counts.describe(f"{name}@{number}", f"{name}@{current}")
+        if counts.is_clearly_worse and not force:
+            raise ConflictError(f"{found} Promoting it needs force.")
+        return found
+
     def is_live(self, version: Manifest) -> bool:
         return self.describe(version.name).aliases.get(LIVE) == version.version
 
     def promote(self, version: Manifest) -> None:
         """Make a version live, unless it is, or is no better than guessing."""
         if not (self.is_live(version) or version.guesses):
+            self.check_promotion(version.name, LIVE, version.version, force=False)
             self.move_alias(version.name, LIVE, version.version)
 
     def remove_alias(self, name: str, alias: str) -> None:

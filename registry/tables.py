@@ -89,6 +89,18 @@ class VariantRow(Base):
     description: Mapped[str] = mapped_column(Text)
 
 
+class ComparisonRow(Base):
+    """The latest paired comparison of two versions, kept once for each as the first."""
+
+    __tablename__ = "comparisons"
+
+    version_id: Mapped[int] = mapped_column(_owner("versions.id"), primary_key=True)
+    other_id: Mapped[int] = mapped_column(_owner("versions.id"), primary_key=True)
+    images: Mapped[int]
+    gained: Mapped[int]
+    lost: Mapped[int]
+
+
 class AliasRow(Base):
     __tablename__ = "aliases"
 

@@ -6,7 +6,16 @@ import pytest
 
 import polyvote
 from polyvote.registry import Registry
-from tests.support.models import RED, colour_bundle, expected, picture, write_colours
+from tests.support.models import (
+    RED,
+    bundle_of,
+    colour_bundle,
+    colour_model,
+    expected,
+    picture,
+    write_colours,
+)
+from tests.support.server import ADMIN, serving
 
 REFERENCE = {"engine": "onnxruntime", "device": "cpu", "precision": "fp32"}
 
@@ -49,3 +58,34 @@ def test_keywords_are_checked_as_flags_are(keywords, error, cause):
     assert {"coverage", "device", "home"} <= inspect.signature(polyvote.evaluate).parameters.keys()
     with pytest.raises(error, match=cause):
         polyvote.evaluate("colours", "data", **keywords)
+
+
+def test_two_versions_are_compared_image_by_image(cli, registry, tmp_path):
+    registry.add_version(colour_bundle(tmp_path))
+    swapped = colour_model(tmp_path / "swapped.onnx", order=(1, 0, 2))
+    registry.add_version(bundle_of("colours", [swapped]))
+    data, report = write_colours(tmp_path / "data", 12), tmp_path / "report.html"
+    options = {"exclude": "0-1?.png", **REFERENCE}
+    ours = polyvote.evaluate("colours@2", data, against="colours", report=report, **options)
+    alone, against = polyvote.evaluate("colours", data, **options), ours.against
+    assert (ours.images, against.classes) == (30, alone.classes)
+    assert against.difference == pytest.approx(ours.accuracy - alone.accuracy)
+    assert len(against.changed) == 30 - ours.classes["blue"].predicted
+    assert against.lost == sum(each.other_answer == each.label for each in against.changed) > 12
+    assert report.read_text().count("ROC curves") == 2
+    flags = "--exclude", "0-10.*", "--exclude", "0-11.*", "--engine", "onnxruntime"
+    printed = cli("evaluate", "colours@2", data, "--against", "colours", *flags).out
+    assert "on 30 images" in printed
+    assert "colours@2 is clearly worse" in printed
+    assert "clearly worse" in cli("ensembles", "promote", "colours@2", fails=True).err
+    with serving(registry.home) as server:
+        for force, status in ((False, 409), (True, 200)):
+            body = {"version": 2, "force": force}
+            moved = server.http.put("/ensembles/colours/aliases/live", json=body, headers=ADMIN)
+            assert moved.status_code == status
+    assert "colours@1 is clearly better" in cli("ensembles", "promote", "colours@1").err
+    cli("ensembles", "promote", "colours@2", "--force")
+    cli("ensembles", "rollback", "colours")
+    cli("ensembles", "delete", "colours@2")
+    same = polyvote.evaluate("colours", data, against="colours@1", **options).against
+    assert (same.p_value, same.changed) == (1, ())

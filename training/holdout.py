@@ -36,6 +36,7 @@ _REASONS = {
     "fitted": "that the version was tuned or calibrated on",
     "same_group": "whose group is named like, or holds, images that it has used",
     "skipped": "that training would skip, for their class or a copy under another label",
+    "other_version": "that the other version has used, or cannot read",
 }
 
 
@@ -70,6 +71,19 @@ class Holdout:
     scores: Scores
     samples: list[Sample]  # one for each image of `scores`
     left_out: dict[str, int]  # by reason
+
+
+def in_common(first: Holdout, second: Holdout) -> tuple[Holdout, Holdout]:
+    """Two versions' scores on one listing, cut down to the images that both have."""
+    if not (shared := set(first.samples) & set(second.samples)):
+        raise DataError("no image is new to both versions; give images that neither has used")
+
+    def cut(own: Holdout) -> Holdout:
+        rows = [row for row, sample in enumerate(own.samples) if sample in shared]
+        left_out = Counter(own.left_out) + Counter(other_version=len(own.samples) - len(rows))
+        return Holdout(own.scores.only(rows), [own.samples[row] for row in rows], dict(left_out))
+
+    return cut(first), cut(second)
 
 
 def score_holdout(
@@ -178,6 +192,7 @@ def gather_refit_data(
     learned: Used,
     out_of_fold: Mapping[str, Probabilities],
     data: Path,
+    exclude: Sequence[str],
     known: Mapping[str, str],
     progress: Progress,
 ) -> RefitData:
@@ -185,7 +200,7 @@ def gather_refit_data(
 
     A learned image can serve only if it has `out_of_fold` answers.
     """
-    manifest, listed = ensemble.manifest, list_samples(data).samples
+    manifest, listed = ensemble.manifest, list_samples(data, exclude).samples
     # With no record of what a member learned from, a train split is the likeliest answer.
     splits = ("train", "test") if manifest.unrecorded_members else ("test",)
     barred = [sample for sample in listed if sample.split in splits]

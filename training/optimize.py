@@ -2,16 +2,20 @@
 
 import dataclasses
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
 from polyvote.common.arrays import Pixels
+from polyvote.common.errors import InvalidInputError
 from polyvote.common.options import EngineOptions, Mode
 from polyvote.common.records import LIVE, Record, Reference
 from polyvote.ensembling.calibration import MOST_CHECK_IMAGES
+from polyvote.ensembling.operating_point import Sensitivity
 from polyvote.evaluation.pruning import Size, members_to_keep, rank_sizes
+from polyvote.evaluation.scoring import match_labels
 from polyvote.inference.ensemble import Ensemble
 from polyvote.inference.replies import Failure
 from polyvote.models.fitting import LabelledOutputs, fit_version
@@ -33,6 +37,8 @@ class OptimizeOptions:
     mode: Mode | None = None
     int8: bool = True
     promote: bool = False
+    exclude: Sequence[str] = ()
+    sensitivity: Sensitivity | None = None
 
 
 class OptimizeResult(Record):
@@ -60,11 +66,14 @@ def optimize_version(
     bundle = dataclasses.replace(stored.bundle, variants={})
     source = bundle.manifest
     source.choose_mode(wanted.mode)
+    wanted = _with_sensitivity(source, wanted)
     used = find_provenance(registry, bundle)
     with Ensemble(bundle, options, registry.home) as ensemble:
         known = registry.placements(reference.name)
         out_of_fold = out_of_fold_answers(bundle)
-        held_out = gather_refit_data(ensemble, used.learned, out_of_fold, data, known, progress)
+        held_out = gather_refit_data(
+            ensemble, used.learned, out_of_fold, data, wanted.exclude, known, progress
+        )
     sizes, manifest = _refit(bundle, held_out, wanted)
     made, variant = None, None
     if manifest is not source:
@@ -76,7 +85,8 @@ def optimize_version(
         tuning, check = (_probes(held_out, part) for part in SET_ASIDE)
         variant = attach_int8(registry, versions, tuning, check, progress)
     # What was live at the start needs no promotion, which would undo any that came meanwhile.
-    if wanted.promote and (made or reference.target != LIVE):
+    missed = (made or source).misses_sensitivity
+    if wanted.promote and not missed and (made or reference.target != LIVE):
         registry.promote(made or source)
     return OptimizeResult(
         source=source.reference,
@@ -88,6 +98,17 @@ def optimize_version(
         new_version=made,
         variant=variant,
     )
+
+
+def _with_sensitivity(source: Manifest, wanted: OptimizeOptions) -> OptimizeOptions:
+    """The one that was asked for, or else the version's own, so that pruning does not lose it."""
+    point = source.operating_point
+    if not (asked := wanted.sensitivity or (point and point.wanted)):
+        return wanted
+    if wanted.mode == "adaptive":
+        raise InvalidInputError("an operating point needs every member's vote, not adaptive mode")
+    label = source.labels[match_labels({asked.label}, source.labels)[asked.label]]
+    return dataclasses.replace(wanted, mode="full", sensitivity=Sensitivity(label, asked.share))
 
 
 def _probes(data: RefitData, *parts: str) -> Pixels:
@@ -127,6 +148,9 @@ def _refit(
     more_to_learn = min(len(parts["check"].targets), MOST_CHECK_IMAGES) > checked_on
     images = sum(len(part.targets) for part in parts.values())
     more_to_learn |= len(load_probes(bundle.probes)) < MIN_IMAGES <= images
+    more_to_learn |= wanted.sensitivity != (
+        source.operating_point and source.operating_point.wanted
+    )
     if source.fitted and not more_to_learn and (len(kept), mode) == (len(sizes), source.mode):
         return sizes, source
     members = tuple(source.members[index] for index in kept)
@@ -139,4 +163,4 @@ def _refit(
         # They were fitted on every image, and here there is only the tuning split.
         weights = tuple(np.take(source.fusion.weights, kept).tolist())
         weights = tuple(weight / sum(weights) for weight in weights)
-    return sizes, fit_version(bare, own, source.fusion.rule, mode, weights)
+    return sizes, fit_version(bare, own, source.fusion.rule, mode, weights, wanted.sensitivity)

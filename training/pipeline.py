@@ -48,6 +48,7 @@ class Job:
     reading: Reading = field(default_factory=Reading)
     resources: Resources = field(default_factory=Resources)
     skip_bad: bool = False
+    exclude: tuple[str, ...] = ()
     promote: bool = False
     int8: bool = True
     time_limit_s: float | None = None
@@ -81,7 +82,7 @@ def _train(job: Job, registry: Registry, progress: Progress) -> Manifest:
     # Whatever can be found wanting is looked at before the hours of training, not after.
     check_name(job.name)
     REFERENCE.precisions()
-    listing = list_samples(job.data)
+    listing = list_samples(job.data, job.exclude)
     registry.check_store()
     requested = plan_networks(job.recipe, job.seed)
     backbones = Backbones(progress.note)

@@ -6,9 +6,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol, cast
 
 from polyvote.app.api.keywords import Keywords, read_keywords, show_keywords
+from polyvote.app.api.training_options import FileOptions
 from polyvote.app.progress import ProgressDisplay, say
 from polyvote.app.settings import Home
-from polyvote.common.errors import InvalidInputError
+from polyvote.common.errors import InvalidInputError, StorageError
 from polyvote.common.options import JSON_ONLY, EngineOptions, PredictOptions, setting
 
 if TYPE_CHECKING:
@@ -16,6 +17,8 @@ if TYPE_CHECKING:
     from polyvote.inference.ensemble import Ensemble
     from polyvote.inference.replies import Failure
     from polyvote.models.manifest import Bundle
+    from polyvote.training.datasets import Listing
+    from polyvote.training.holdout import Holdout
 
 REPORT = "Also write a report, as one HTML page."
 
@@ -26,7 +29,13 @@ class LoadOptions(Home, EngineOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
-class EvaluateOptions(LoadOptions, PredictOptions):
+class EvaluateOptions(LoadOptions, PredictOptions, FileOptions):
+    against: str | None = setting(
+        None,
+        "Compare with this version, on the images that neither has used.",
+        metavar="NAME",
+        envvar=None,
+    )
     report: Path | None = setting(None, REPORT, metavar="FILE", envvar=None)
 
 
@@ -88,22 +97,59 @@ def open_version(
 
 
 def run_evaluation(name: str, data: Path, options: EvaluateOptions) -> "Evaluation":
+    from polyvote.common.records import Reference
     from polyvote.evaluation import results
     from polyvote.training import holdout
     from polyvote.training.datasets import list_samples
 
     check_report(options.report)
-    listing = list_samples(data)
+    names = [name, options.against] if options.against else [name]
+    for each in names:  # before the first one's work
+        options.registry().look_up(Reference.parse(each))
+    listing = list_samples(data, options.exclude or ())
     for note in listing.notes:
         say(note)
+    scored = [_score(each, listing, options) for each in names]
+    (ensemble, found), *others = scored
+    if others:
+        [(other, theirs)] = others
+        found, theirs = holdout.in_common(found, theirs)
+        scored = [(ensemble, found), (other, theirs)]
+    result = results.evaluate(ensemble, found.scores, found.left_out, options)
+    paths = [sample.path for sample in found.samples]
+    if others:
+        labelled = [(sample.path, sample.label) for sample in found.samples]
+        pair = (ensemble.manifest, found.scores), (other.manifest, theirs.scores)
+        against = results.compare(*pair, labelled, options)
+        result = result.model_copy(update={"against": against})
+        if not (options.fusion or options.mode):  # as they would be served
+            try:
+                options.registry().record_comparison(
+                    ensemble.manifest, other.manifest, against.counts
+                )
+            except StorageError as error:
+                say(f"The comparison was not kept for `promote`: {error}")
+    if result.left_out:
+        say(holdout.describe_left_out(found.left_out))
+    report_failures(result.failures)
+    if options.report:
+        from polyvote.app.reports import write_report
+
+        shown = [results.gather_report_data(e, own.scores, paths, options) for e, own in scored]
+        write_report(shown, options.report)
+        say(f"Wrote {options.report}.")
+    return result
+
+
+def _score(name: str, listing: "Listing", options: EvaluateOptions) -> tuple["Ensemble", "Holdout"]:
+    """The ensemble comes back closed, so that two never take memory at once."""
+    from polyvote.training import holdout
+
     ensemble, bundle = open_version(name, options, options)
     with ensemble, ProgressDisplay() as progress:
         used = holdout.find_provenance(options.registry(), bundle)
         found = holdout.score_holdout(ensemble, listing.samples, used, options, progress)
-    result = results.evaluate(ensemble, found.scores, found.left_out, options)
-    if result.left_out:
-        say(holdout.describe_left_out(found.left_out))
-    warn_of_unrecorded(result.unrecorded_members)
+    warn_of_unrecorded(bundle.manifest.unrecorded_members)
     if bundle.manifest.fusion.weights and not bundle.manifest.fitted_from:
         say(
             "This version does not list the images that it was tuned and calibrated on. Those of "
@@ -114,15 +160,7 @@ def run_evaluation(name: str, data: Path, options: EvaluateOptions) -> "Evaluati
             "This copy of the version lacks its training groups' names. A group is left out only "
             "if these images include one that it used; any other makes the figures too good."
         )
-    report_failures(result.failures)
-    if options.report:
-        from polyvote.app.reports import write_report
-
-        paths = [sample.path for sample in found.samples]
-        shown = results.gather_report_data(ensemble, found.scores, paths, options)
-        write_report([shown], options.report)
-        say(f"Wrote {options.report}.")
-    return result
+    return ensemble, found
 
 
 def check_report(path: Path | None) -> None:

@@ -12,6 +12,8 @@ from polyvote.common.errors import InvalidInputError
 Keywords = ParamSpec("Keywords")
 Options = TypeVar("Options")
 
+_REPEATED = list[str] | None  # a flag that is given once for each value
+
 
 def show_keywords(function: Any, model: Callable[..., object], omitted: Set[str] = set()) -> Any:
     """Put the dataclass's fields in place of `**keywords`, for `help()` and notebooks."""
@@ -44,6 +46,11 @@ def read_keywords(function: Any, model: type[Options], keywords: dict[str, Any])
     for name, value in given.items():
         if "parser" in flags[name] and isinstance(value, str | int):  # as in activations="all"
             values[name] = flags[name]["parser"](str(value))
+        elif (
+            isinstance(value, str)
+            and inspect.signature(model).parameters[name].annotation == _REPEATED
+        ):
+            values[name] = [value]
     with validating(f"cannot {function.__name__} with these options"):
         options = TypeAdapter(model).validate_python(values)
     for name in given:

@@ -65,7 +65,17 @@ class RecipeOverrides:
 
 
 @dataclass(frozen=True, kw_only=True)
-class DataOptions:
+class FileOptions:
+    exclude: list[str] | None = setting(
+        None,
+        "Leave out the files or folders that match, as in '*_overlay.*'. Once for each.",
+        metavar="GLOB",
+        envvar=None,
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataOptions(FileOptions):
     skip_bad: bool = setting(False, "Leave out what the data check objects to.")
     channels: Sequence[int] | None = setting(
         None,

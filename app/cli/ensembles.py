@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from polyvote.app.cli.flags import Json, Version, with_flags
-from polyvote.app.cli.output import print_json, print_metrics, print_table
+from polyvote.app.cli.output import print_figures, print_json, print_table
 from polyvote.app.progress import printable, say
 from polyvote.app.settings import Home
 from polyvote.common.errors import InvalidInputError
@@ -80,7 +80,6 @@ def show(version: Version, home: Home, as_json: Json = False) -> None:
     """Describe one version, and how its ensemble's aliases have moved."""
     from polyvote.common.records import Reference
     from polyvote.engines.selection import cached_selection
-    from polyvote.ensembling.metrics import TITLES
 
     registry = home.registry()
     bundle = registry.look_up(Reference.parse(version)).bundle
@@ -114,8 +113,7 @@ def show(version: Version, home: Home, as_json: Json = False) -> None:
             for m in manifest.members
         ),
     )
-    for part, metrics in manifest.metrics.items():
-        print_metrics(TITLES[part], metrics)
+    print_figures(manifest)
     for move in entry.history:
         verb = "went back to" if move.rollback else "moved to"
         print(f"{move.moved_at:%Y-%m-%d %H:%M} UTC: {move.alias} {verb} version {move.version}")
@@ -131,12 +129,17 @@ def promote(
     number: Number = None,
     alias: Alias = "live",
     expected_version: Expected = None,
+    force: Annotated[
+        bool, typer.Option("--force", help="Even if it was found clearly worse.")
+    ] = False,
     as_json: Json = False,
 ) -> None:
     """Point an alias at a version. Running servers follow without dropping a request."""
     registry = home.registry()
     name, number = _name_and_number(registry, version, number)
     number = number or registry.describe(name).versions[-1].version
+    if found := registry.check_promotion(name, alias, number, force=force):
+        say(found)
     _move(registry, name, alias, number, expected_version, as_json)
 
 

@@ -39,6 +39,7 @@ def _report_nothing(nothing: "NothingLeftError", as_json: bool) -> None:
     if as_json:
         about = {"ensemble": manifest.name, "version": manifest.version}
         empty: dict[str, object] = {"images": 0, "accuracy": None, "log_loss": None, "members": []}
+        empty |= {"balanced_accuracy": None, "classes": {}}
         counts = {"left_out": sum(left_out.values()), "left_out_by_reason": left_out}
         print_json(about | empty | counts | {"failures": nothing.failures})
     else:

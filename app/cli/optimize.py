@@ -8,10 +8,13 @@ import typer
 
 from polyvote.app.api.evaluation import report_failures, warn_of_unrecorded
 from polyvote.app.api.training import refuse_guessing
+from polyvote.app.api.training_options import FileOptions
 from polyvote.app.cli.flags import Json, Promote, Version
 from polyvote.app.cli.output import print_json, print_table, report_new_version
+from polyvote.app.parsing import parse_sensitivity
 from polyvote.app.progress import ProgressDisplay, say
 from polyvote.app.settings import Home
+from polyvote.common.errors import TrainingError
 from polyvote.common.options import Device, EngineOptions, Mode, setting
 
 if TYPE_CHECKING:
@@ -25,6 +28,12 @@ class OptimizeFlags:
         None, "Keep the best subset that takes this long an image here.", min=1e-6
     )
     default_mode: Mode | None = setting(None, "The mode for callers who name none.")
+    sensitivity: str | None = setting(
+        None,
+        "Find this share of one class, as in malignant=0.95.",
+        metavar="LABEL=SHARE",
+        envvar=None,
+    )
     int8: bool = setting(True, "Build an int8 variant.")
     device: Device = setting("auto", "Where members are scored and timed.")
 
@@ -35,6 +44,7 @@ def optimize(
         Path, typer.Option(help="Labelled images. Those that a member learned from are left out.")
     ],
     flags: OptimizeFlags,
+    files: FileOptions,
     home: Home,
     promote: Promote = False,
     as_json: Json = False,
@@ -45,7 +55,13 @@ def optimize(
 
     registry, options = home.registry(), EngineOptions(flags.device)
     wanted = OptimizeOptions(
-        flags.max_members, flags.budget_ms, flags.default_mode, flags.int8, promote
+        flags.max_members,
+        flags.budget_ms,
+        flags.default_mode,
+        flags.int8,
+        promote,
+        files.exclude or (),
+        parse_sensitivity(flags.sensitivity),
     )
     with ProgressDisplay() as progress:
         result = optimize_version(
@@ -69,7 +85,12 @@ def optimize(
             print(f"{result.source} needs no new version.")
     if result.new_version or promote:
         source = registry.look_up(Reference.parse(result.source)).bundle.manifest
-        refuse_guessing(result.new_version or source)
+        refuse_guessing(made := result.new_version or source)
+        if made.misses_sensitivity:
+            raise TrainingError(
+                f"{made.reference} finds clearly less of the class than was asked, so it was not "
+                "promoted. Give more images of that class."
+            )
 
 
 def _print_sizes(sizes: "list[Size]") -> None:

@@ -33,16 +33,22 @@ def print_metrics(subject: str, metrics: "Metrics") -> None:
     print(f"{subject}: {metrics}")
 
 
-def report_new_version(registry: "Registry", manifest: "Manifest", as_json: bool) -> None:
+def print_figures(manifest: "Manifest") -> None:
     from polyvote.ensembling.metrics import TITLES
 
+    for part, metrics in manifest.metrics.items():
+        print_metrics(TITLES[part], metrics)
+    if note := manifest.operating_point_note:
+        print(note)
+
+
+def report_new_version(registry: "Registry", manifest: "Manifest", as_json: bool) -> None:
     live = registry.is_live(manifest)
     promotion = f"run `polyvote ensembles promote {manifest.reference}`"
     if as_json:
         print_json(dict(manifest) | {"live": live})
     else:
-        for part, metrics in manifest.metrics.items():
-            print_metrics(TITLES[part], metrics)
+        print_figures(manifest)
         status = (
             ", which is live" if live else f"; to serve it, {promotion}" * (not manifest.guesses)
         )

@@ -57,7 +57,14 @@ def predict(
             rest = postprocessor.reply([], ensemble.runtime, timing)
             print("]," + rest.model_dump_json(exclude={"predictions"}).removeprefix("{"))
         elif as_csv:
-            write_csv(sys.stdout, results(), ensemble.manifest.labels)
+            manifest, precision = ensemble.manifest, ensemble.runtime.precision
+            write_csv(
+                sys.stdout,
+                results(),
+                manifest.labels,
+                ensemble=manifest.reference,
+                precision=precision,
+            )
         else:
             _print_lines(results())
     if failed:

@@ -43,7 +43,7 @@ def augment(
     with (
         ProgressDisplay() as progress,
         load_training_data(
-            list_samples(data),
+            list_samples(data, loading.exclude or ()),
             {size},
             progress,
             reading=loading.reading(),

@@ -8,18 +8,15 @@ from numpy.typing import NDArray
 
 from polyvote.common.errors import ImageError
 from polyvote.ensembling.calibration import entropy
-from polyvote.ensembling.metrics import (
-    cumulative_accuracy,
-    errors_caught,
-    log_loss,
-    wilson_interval,
-)
+from polyvote.ensembling.class_metrics import ClassMetrics, wilson_interval
+from polyvote.ensembling.metrics import cumulative_accuracy, errors_caught, log_loss, measure
 from polyvote.evaluation.results import ReportData
 from polyvote.images.inputs import data_url, read_file
 from polyvote.images.preprocessing import Preprocessing
 
 _MOST_ROWS = 18  # of a matrix
 _MOST_SUSPECTS = 12
+_MOST_CURVES = 6
 _BINS = 10
 
 
@@ -52,7 +49,9 @@ class Findings:
         self._right = self._winners == self._truth
         self._confidence = self._probabilities[range(len(self._truth)), self._winners]
         self.accuracy = _share(self._right)
-        self.log_loss = log_loss(self._probabilities, self._truth)
+        self.metrics = measure(
+            evidence.fused, evidence.members, self._truth, evidence.member_names, evidence.labels
+        )
         self.caught = errors_caught(entropy(self._probabilities), self._right)
         first = evidence.members[0]
         self.caught_alone = errors_caught(entropy(first), first.argmax(axis=1) == self._truth)
@@ -66,13 +65,10 @@ class Findings:
         rows = (np.bincount(self._winners[self._truth == c], minlength=len(labels)) for c in shown)
         return [labels[c] for c in shown], [row[shown].tolist() for row in rows]
 
-    def classes(self) -> list[tuple[str, Share | None, Share | None]]:
-        """Each class that occurs, with its recall and its precision."""
-        right, labels = self._right, self.evidence.labels
-        return [
-            (labels[c], _share(right[self._truth == c]), _share(right[self._winners == c]))
-            for c in np.union1d(self._truth, self._winners)
-        ]
+    def curves(self) -> list[tuple[str, ClassMetrics]]:
+        """Of many classes, those with the lowest AUC."""
+        drawn = [(label, own) for label, own in self.metrics.classes.items() if own.roc]
+        return sorted(drawn, key=lambda each: each[1].auc or 0)[:_MOST_CURVES]
 
     def reliability(self) -> list[tuple[float, Share | None]]:
         """For each band of confidence that occurs: the mean confidence, and the accuracy."""

@@ -33,7 +33,7 @@ from polyvote.models.manifest import Bundle, Manifest, Member
 
 REFERENCE_OPTIONS = EngineOptions(device="cpu", precision="fp32", engine="onnxruntime")
 
-_FUSION_FIELDS = {"fusion", "mode", "calibration", "other_calibrations"}
+_FUSION_FIELDS = {"fusion", "mode", "calibration", "other_calibrations", "operating_point"}
 _TIMEOUT_S, _TIMEOUT_PER_MEMBER_S = 120, 90
 _COMPILING_FACTOR = 10
 # Timings are noisy, so a plan must be this much faster than the reference to displace it.

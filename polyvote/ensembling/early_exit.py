@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 
 from polyvote.common.arrays import Probabilities
 from polyvote.common.records import Record
+from polyvote.ensembling.class_metrics import wilson_interval
 from polyvote.ensembling.fusion import Weights
-from polyvote.ensembling.metrics import wilson_interval
 
 WANTED_AGREEMENT = 0.995
 # Other orders of the members show more of the ways in which a lead can be lost.

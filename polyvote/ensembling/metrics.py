@@ -4,19 +4,29 @@ import html
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from typing import Literal, Self
+from typing import Literal, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
+from pydantic import Field
 
 from polyvote.common.arrays import Indices, Probabilities
 from polyvote.common.errors import InvalidInputError
 from polyvote.common.records import Record
+from polyvote.ensembling.class_metrics import (
+    CLASS_COLUMNS,
+    ClassMetrics,
+    auc,
+    measure_classes,
+    wilson_interval,
+)
 from polyvote.ensembling.fusion import Fused
 
 # Keeps the log loss finite where a rule gives the right class no share at all.
 _SMALLEST_PROBABILITY = 1e-7
 _SHUFFLES = 1999
+_SIGNIFICANCE = 0.05
+_SHOWN_CLASSES = 20
 
 MeasuredOn = Literal["cross_validation", "check", "test"]
 TITLES: dict[MeasuredOn, str] = {
@@ -41,6 +51,9 @@ class Metrics(Record):
     """Wilson's 95% interval."""
     log_loss: float
     members: tuple[MemberMetrics, ...]
+    balanced_accuracy: float | None = None
+    """The mean of the classes' recalls. Versions from before release 0.5.0 have none."""
+    classes: dict[str, ClassMetrics] = Field(default_factory=dict)
 
     def summary(self) -> str:
         low, high = self.accuracy_interval
@@ -50,25 +63,54 @@ class Metrics(Record):
         )
 
     def notes(self) -> Iterator[str]:
-        """Sentences to print below the table of members."""
+        """Sentences to print below the tables."""
+        yield from self.class_notes()
         if partial := [each for each in self.members if each.images]:
             counts = ", ".join(f"{each.member} on {each.images:,}" for each in partial)
             yield f"Some members could vote on only a part of these images: {counts}."
 
-    def _rows(self) -> list[tuple[str, str, str]]:
+    def class_notes(self) -> Iterator[str]:
+        if self.balanced_accuracy is not None:
+            yield f"Balanced accuracy, the mean of the recalls, is {self.balanced_accuracy:.1%}."
+        if len(self.classes) > _SHOWN_CLASSES:
+            yield f"Of {len(self.classes):,} classes, the table has those with the lowest recall."
+        if missed := [label for label, own in self.classes.items() if not own.predicted]:
+            more = len(missed) - _SHOWN_CLASSES
+            names = ", ".join(map(repr, missed[:_SHOWN_CLASSES])) + f" and {more:,} more" * (
+                more > 0
+            )
+            yield f"Never predicted, so that all their images were missed: {names}."
+
+    def class_rows(self) -> list[list[str]]:
+        """For a table with the `CLASS_COLUMNS`."""
+        recalls = {k: 2 if own.recall is None else own.recall for k, own in self.classes.items()}
+        shown = set(sorted(recalls, key=recalls.__getitem__)[:_SHOWN_CLASSES])
+        return [
+            [label if label.isprintable() else ascii(label), *own.cells()]
+            for label, own in self.classes.items()
+            if label in shown
+        ]
+
+    def _tables(self) -> Iterator[list[Sequence[str]]]:
         rows = ((m.member, f"{m.accuracy:.1%}", f"{m.log_loss:.3f}") for m in self.members)
-        return [("member", "accuracy", "log loss"), *rows]
+        yield [("member", "accuracy", "log loss"), *rows]
+        if self.classes:
+            yield [[name.lower() for name in CLASS_COLUMNS], *self.class_rows()]
 
     def __str__(self) -> str:
-        width = max(len(row[0]) for row in self._rows())
-        lines = (f"  {name:{width}}  {accuracy:8}  {loss}" for name, accuracy, loss in self._rows())
-        return "\n".join([self.summary(), *lines, *self.notes()])
+        lines = [self.summary()]
+        for table in self._tables():
+            widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+            lines += [f"  {'  '.join(map(str.ljust, row, widths))}".rstrip() for row in table]
+        return "\n".join([*lines, *self.notes()])
 
     def _repr_html_(self) -> str:
-        rows = ("".join(f"<td>{html.escape(cell)}</td>" for cell in row) for row in self._rows())
-        table = "".join(f"<tr>{row}</tr>" for row in rows)
+        def row(cells: Sequence[str]) -> str:
+            return f"<tr>{''.join(f'<td>{html.escape(cell)}</td>' for cell in cells)}</tr>"
+
+        tables = (f"<table>{''.join(map(row, table))}</table>" for table in self._tables())
         first, *rest = (f"<p>{html.escape(text)}</p>" for text in (self.summary(), *self.notes()))
-        return "".join([first, f"<table>{table}</table>", *rest])
+        return "".join([first, *tables, *rest])
 
 
 class Baseline(Record):
@@ -97,7 +139,7 @@ class Baseline(Record):
     def beaten(self) -> bool:
         # With a handful of images nothing is significant, and no error at all is the best there is.
         return self.accuracy == 1 or (
-            self.accuracy > self.guessing_accuracy and self.p_value <= 0.05
+            self.accuracy > self.guessing_accuracy and self.p_value <= _SIGNIFICANCE
         )
 
     def __str__(self) -> str:
@@ -108,15 +150,56 @@ class Baseline(Record):
         )
 
 
+class PairedCounts(NamedTuple):
+    """One version against another, on the same images."""
+
+    images: int
+    gained: int
+    """Images that only this version gets right."""
+    lost: int
+
+    @property
+    def p_value(self) -> float:
+        """McNemar's exact test: how often fair coins would fall at least as unevenly."""
+        total = self.gained + self.lost
+
+        def chance(heads: int) -> float:
+            ways = math.lgamma(total + 1) - math.lgamma(heads + 1) - math.lgamma(total - heads + 1)
+            return math.exp(ways - total * math.log(2))
+
+        return min(1.0, 2 * sum(map(chance, range(min(self.gained, self.lost) + 1))))
+
+    @property
+    def is_clearly_worse(self) -> bool:
+        return self.lost > self.gained and self.p_value <= _SIGNIFICANCE
+
+    def describe(self, ours: str, theirs: str) -> str:
+        verdict = "The difference may be luck"
+        if self.p_value <= _SIGNIFICANCE:
+            verdict = f"{ours} is clearly {'worse' if self.is_clearly_worse else 'better'}"
+        return (
+            f"Of {self.images:,} images, {ours} alone gets {self.gained:,} right, and {theirs} "
+            f"alone gets {self.lost:,}. {verdict} (p = {self.p_value:.2g})."
+        )
+
+
 def measure(
-    fused: Fused, members: Probabilities, targets: Indices, names: Sequence[str]
+    fused: Fused,
+    members: Probabilities,
+    targets: Indices,
+    names: Sequence[str],
+    labels: Sequence[str],
 ) -> Metrics:
     """Score the fused answers, and the members' own of shape [members, images, classes].
 
     A member is scored on the images where it voted: on any others, its row is zeros.
     """
     accuracy = float((fused.winners == targets).mean())
+    classes = measure_classes(fused, targets, labels)
+    recalls = [own.recall for own in classes.values() if own.recall is not None]
     return Metrics(
+        balanced_accuracy=sum(recalls) / len(recalls),
+        classes=classes,
         images=len(targets),
         accuracy=accuracy,
         accuracy_interval=wilson_interval(accuracy, len(targets)),
@@ -151,22 +234,7 @@ def euc(probabilities: Probabilities, targets: Indices) -> float:
     present = np.unique(targets)
     if len(present) < 2:
         raise InvalidInputError("the EUC needs images of at least two classes")
-    return 100 * (1 - float(np.mean([_auc(probabilities[:, c], targets == c) for c in present])))
-
-
-def _auc(scores: Probabilities, positive: NDArray[np.bool_]) -> float:
-    """The chance that a positive outscores a negative. A tie counts as a half."""
-    positives, negatives = scores[positive], np.sort(scores[~positive])
-    beaten = negatives.searchsorted(positives, "left") + negatives.searchsorted(positives, "right")
-    return float(beaten.mean() / (2 * len(negatives)))
-
-
-def wilson_interval(share: float, count: int) -> tuple[float, float]:
-    z = 1.959964  # for 95%
-    centre = share + z * z / (2 * count)
-    spread = z * math.sqrt(share * (1 - share) / count + (z / (2 * count)) ** 2)
-    scale = 1 + z * z / count
-    return max(0.0, (centre - spread) / scale), min(1.0, (centre + spread) / scale)
+    return 100 * (1 - float(np.mean([auc(probabilities[:, c], targets == c) for c in present])))
 
 
 def errors_caught(uncertainty: Probabilities, right: NDArray[np.bool_]) -> float | None:

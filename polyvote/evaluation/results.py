@@ -13,11 +13,13 @@ from polyvote.common.records import Record
 from polyvote.ensembling.calibration import entropy, prediction_sets
 from polyvote.ensembling.fusion import Fused
 from polyvote.ensembling.metrics import Metrics, errors_caught, measure
+from polyvote.evaluation.paired import Against, Answers
 from polyvote.evaluation.scoring import Scores
 from polyvote.images import Reading
 from polyvote.inference.ensemble import Ensemble
 from polyvote.inference.postprocessing import Postprocessor
 from polyvote.inference.replies import Failure, Runtime
+from polyvote.models.manifest import Manifest
 
 
 @dataclass(frozen=True)
@@ -60,11 +62,14 @@ class Evaluation(Metrics):
     unrecorded_members: int
     """Members that do not say what they learned from, so that it could not be left out."""
     failures: tuple[Failure, ...]
+    against: Against | None = None
+    """Another version on the same images, if one was named."""
 
     def summary(self) -> str:
         return f"{self.ensemble}@{self.version}, fused by {self.fusion}: {super().summary()}"
 
     def notes(self) -> Iterator[str]:
+        yield from super().notes()
         if sets := self.prediction_sets:
             yield (
                 f"Prediction sets for {sets.asked:.1%} coverage held {sets.coverage:.1%} of the "
@@ -74,6 +79,8 @@ class Evaluation(Metrics):
             yield f"The least certain tenth held {self.errors_caught:.0%} of the errors."
         if self.mode == "adaptive":
             yield f"In adaptive mode, {self.mean_voters:.2f} members voted on an average image."
+        if self.against:
+            yield from self.against.findings(f"{self.ensemble}@{self.version}")
 
     def __repr__(self) -> str:
         return str(self)
@@ -97,7 +104,7 @@ def evaluate(
         sets = Sets(asked=options.coverage, coverage=held, mean_size=size)
     alone = [errors_caught(entropy(own), own.argmax(axis=1) == targets) for own in scores.members]
     return Evaluation(
-        **dict(measure(fused, scores.members, targets, manifest.member_names)),
+        **dict(measure(fused, scores.members, targets, manifest.member_names, manifest.labels)),
         ensemble=manifest.name,
         version=manifest.version,
         fusion=postprocessor.rule,
@@ -112,6 +119,24 @@ def evaluate(
         unrecorded_members=manifest.unrecorded_members,
         failures=scores.failures,
     )
+
+
+def compare(
+    ours: tuple[Manifest, Scores],
+    theirs: tuple[Manifest, Scores],
+    labelled: Sequence[tuple[Path, str]],
+    options: PredictOptions,
+) -> Against:
+    """Both versions' scores are on the images that are `labelled`, in that order."""
+
+    def answers(manifest: Manifest, scores: Scores) -> tuple[Fused, Answers]:
+        fused = Postprocessor(manifest, options).replay(scores.members)
+        labels = [manifest.labels[winner] for winner in fused.winners]
+        return fused, Answers(labels, (fused.winners == scores.targets).tolist())
+
+    (_, own), (fused, its), (other, scores) = answers(*ours), answers(*theirs), theirs
+    metrics = measure(fused, scores.members, scores.targets, other.member_names, other.labels)
+    return Against.of(metrics, other.name, other.version, labelled, own, its)
 
 
 def gather_report_data(

@@ -55,7 +55,7 @@ def score(
     It stops near `most` images.
     """
     ensemble.manifest.choose_mode(options.mode, options.fusion)
-    column = _match_labels({label for _, label in labelled}, ensemble.manifest.labels)
+    column = match_labels({label for _, label in labelled}, ensemble.manifest.labels)
     hashes: dict[int, tuple[str, str]] = {}
     reasons: dict[int, str] = {}
 
@@ -110,7 +110,7 @@ def score(
     )
 
 
-def _match_labels(found: set[str], known: Sequence[str]) -> dict[str, int]:
+def match_labels(found: set[str], known: Sequence[str]) -> dict[str, int]:
     """Each label's column, by name. Letter case counts only where the ensemble tells by it."""
     exact = {label: index for index, label in enumerate(known)}
     folded = {label.casefold(): index for label, index in exact.items()}

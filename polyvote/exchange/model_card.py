@@ -3,6 +3,8 @@
 import re
 from collections.abc import Iterable, Iterator, Sequence
 
+from polyvote.ensembling.class_metrics import CLASS_COLUMNS
+from polyvote.ensembling.metrics import TITLES
 from polyvote.models.manifest import Manifest, Member
 
 _MOST_LABELS = 50
@@ -62,6 +64,14 @@ def _paragraphs(manifest: Manifest, using: str) -> Iterator[str]:
     ]
     header = "Split", "Images", "Accuracy", "95% interval", "Log loss"
     yield _table(header, rows) if rows else "Nothing has been measured for this version."
+    if note := manifest.operating_point_note:
+        yield _text(note)
+    for part, found in manifest.metrics.items():
+        if found.classes:
+            yield f"### {TITLES[part]}, by class"
+            rows_by_class = ([_text(label), *cells] for label, *cells in found.class_rows())
+            yield _table(CLASS_COLUMNS, rows_by_class)
+            yield " ".join(["Brackets hold 95% intervals.", *map(_text, found.class_notes())])
     yield "## Limits"
     yield (
         "Any figures hold for images like those that it was measured on: another camera, site or "

@@ -72,6 +72,12 @@ def merge(bundle: Bundle) -> onnx.ModelProto:
             apply("Softmax", ordered) if member.output == "logits" else apply.normalised(ordered)
         )
     fused, winners = _RULES[rule](apply, votes, manifest.fusion, len(manifest.labels))
+    if point := manifest.operating_point:
+        column = np.array([manifest.labels.index(point.label)])
+        belief, threshold = apply("Gather", fused, column, axis=1), np.float32(point.threshold)
+        reached = apply("GreaterOrEqual", belief, np.array(threshold))
+        its_own = np.arange(len(manifest.labels)) == column
+        winners = apply("Where", reached, its_own.astype(np.float32), winners)
     if fitted := manifest.calibration_for(rule, "full"):
         fused = apply.normalised(apply("Pow", fused, np.array(1 / fitted.temperature, np.float32)))
     for name, source, kind, more_axes in (

@@ -18,14 +18,15 @@ def write_csv(
     results: Iterable[Prediction | Failure],
     labels: Sequence[str],
     *,
-    ensemble: str | None = None,
+    ensemble: str,
+    precision: str,
     header: bool = True,
 ) -> None:
-    """A row for each result, as it comes. If `ensemble` is given, a last column holds it."""
-    last = {"ensemble": ensemble} if ensemble else {}
+    """A row for each result, as it comes. Each names the version and precision that gave it."""
+    last = {"ensemble": ensemble, "precision": precision}
     columns = ["filename", "label", "confidence", "agreement", "error"]
     columns += [f"p({label})" for label in labels]
-    columns += ["entropy", "needs_review", "prediction_set", *last]
+    columns += ["entropy", "needs_review", "prediction_set", *last, "review_reasons"]
     # Text is quoted, so that it stays one cell where a spreadsheet splits at semicolons.
     writer = csv.DictWriter(
         file, columns, extrasaction="ignore", quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n"
@@ -52,5 +53,6 @@ def _cells(result: Prediction | Failure) -> dict[str, str | float]:
         **{f"p({label})": share for label, share in result.probabilities.items()},
         "entropy": result.uncertainty.entropy,
         "needs_review": "yes" if result.needs_review else "no",
+        "review_reasons": " ".join(result.review_reasons),
         "prediction_set": " | ".join(result.prediction_set or ()),
     }

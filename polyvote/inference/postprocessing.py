@@ -120,11 +120,9 @@ class Postprocessor:
                 shown = {labels[i]: row[i] for i in _likeliest(row, winner, top_k)}
             else:
                 shown = dict(zip(labels, row.tolist(), strict=True))
-            # A vote can choose a label that is not the likeliest.
-            prediction_set, review = None, confidence < max(self.options.coverage, row.max())
-            if sets is not None:
-                ranked = _likeliest(row, winner, int(sets[index].sum()))
-                prediction_set, review = [labels[i] for i in ranked], review or len(ranked) != 1
+            ranked = None if sets is None else _likeliest(row, winner, int(sets[index].sum()))
+            prediction_set = None if ranked is None else [labels[i] for i in ranked]
+            reasons = list(self._review_reasons(row, confidence, prediction_set))
             fields = {
                 "filename": filename,
                 "label": label,
@@ -135,9 +133,21 @@ class Postprocessor:
                 "stopped_early": len(votes) < len(names),
                 "uncertainty": {"entropy": nats, "disagreement": nats * shares[index]},
                 "prediction_set": prediction_set,
-                "needs_review": review,
+                "needs_review": bool(reasons),
+                "review_reasons": reasons,
             }
             yield Prediction.model_validate(fields)
+
+    def _review_reasons(
+        self, row: Probabilities, confidence: float, prediction_set: list[str] | None
+    ) -> Iterator[str]:
+        if confidence < self.options.coverage:
+            yield f"The confidence is below {100 * self.options.coverage:g}%."
+        if confidence < row.max():
+            chooser = "operating point" if self._manifest.operating_point else "members' vote"
+            yield f"The {chooser} chose a label that is not the likeliest."
+        if prediction_set and len(prediction_set) > 1:
+            yield "Another label cannot be ruled out."
 
 
 def _likeliest(row: Probabilities, winner: int, count: int) -> list[int]:

@@ -61,6 +61,7 @@ class Prediction(BaseModel):
         description="Starts with `label`, and holds the true one at the reply's coverage, if any."
     )
     needs_review: bool = Field(description="Whether a person should check this answer.")
+    review_reasons: list[str] = Field([], description="Why, in plain words. Empty if not.")
     explanation: Explanation | None = Field(None, exclude_if=operator.not_)
     preview: str | None = Field(None, exclude_if=operator.not_, description="A PNG's data URL.")
 

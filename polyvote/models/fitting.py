@@ -10,8 +10,9 @@ from polyvote.common.options import Mode
 from polyvote.common.records import validating
 from polyvote.ensembling.calibration import Calibration, fit_calibration
 from polyvote.ensembling.early_exit import fit_early_exit
-from polyvote.ensembling.fusion import RULES, Weights, calibrated_as, fit_fusion
+from polyvote.ensembling.fusion import RULES, Fused, Weights, calibrated_as, fit_fusion
 from polyvote.ensembling.metrics import Baseline, measure
+from polyvote.ensembling.operating_point import OperatingPoint, Sensitivity
 from polyvote.models.manifest import Manifest
 
 
@@ -28,6 +29,7 @@ def fit_version(
     rule: str,
     mode: Mode = "full",
     weights: Weights | None = None,
+    sensitivity: Sensitivity | None = None,
 ) -> Manifest:
     """`parts` has `tuning` and `check`, and may have `cross_validation` and `test`.
 
@@ -51,21 +53,27 @@ def fit_version(
     )
     calibrations = {"calibration": calibration, "other_calibrations": tuple(others)}
     manifest = manifest.model_copy(update=calibrations)
-    fused = {
-        name: manifest.fuse(manifest.mask_skipped(part.members))
-        for name, part in parts.items()
-        if len(part.targets)
-    }
-    metrics = {
-        name: measure(answers, *parts[name], manifest.member_names)
-        for name, answers in fused.items()
-        if name != "tuning"
-    }
+    # Before any operating point, which gives up accuracy on purpose.
+    set_aside = parts["tuning"], parts["check"]
     baseline = Baseline.measure(
-        np.concatenate([fused[name].winners for name in ("tuning", "check")]),
-        np.concatenate([parts[name].targets for name in ("tuning", "check")]),
+        np.concatenate([_answer(manifest, part).winners for part in set_aside]),
+        np.concatenate([part.targets for part in set_aside]),
     )
+    if sensitivity:
+        (members, targets), column = parts["tuning"], manifest.labels.index(sensitivity.label)
+        beliefs = fusion.fuse(members).probabilities[targets == column, column]
+        point = OperatingPoint.fit(sensitivity, beliefs)
+        manifest = manifest.model_copy(update={"operating_point": point})
+    metrics = {
+        name: measure(_answer(manifest, part), *part, manifest.member_names, manifest.labels)
+        for name, part in parts.items()
+        if name != "tuning" and len(part.targets)
+    }
     return manifest.model_copy(update={"metrics": metrics, "baseline": baseline})
+
+
+def _answer(manifest: Manifest, part: LabelledOutputs) -> Fused:
+    return manifest.fuse(manifest.mask_skipped(part.members))
 
 
 def _calibrate(

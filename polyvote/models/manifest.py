@@ -19,6 +19,7 @@ from polyvote.ensembling.calibration import Calibration
 from polyvote.ensembling.early_exit import EarlyExit
 from polyvote.ensembling.fusion import Fused, Fusion, calibrated_as
 from polyvote.ensembling.metrics import Baseline, MeasuredOn, Metrics
+from polyvote.ensembling.operating_point import OperatingPoint
 from polyvote.images.preprocessing import Preprocessing
 from polyvote.models.variants import Variant
 
@@ -102,6 +103,7 @@ class Manifest(Record):
     calibration: Calibration | None = None
     other_calibrations: tuple[Calibration, ...] = ()
     """For the rules and the mode that a caller may choose instead of the version's own."""
+    operating_point: OperatingPoint | None = None
     metrics: dict[MeasuredOn, Metrics] = Field(default_factory=dict)
     baseline: Baseline | None = None
     training: TrainingRecord | None = None
@@ -143,12 +145,21 @@ class Manifest(Record):
             raise ValueError("the early exit was fitted for another number of members")
         if self.mode == "adaptive" and self.fusion.rule != self.adaptive_rule:
             raise ValueError(_ONE_RULE.format(self.adaptive_rule))
+        if (point := self.operating_point) and (
+            point.label not in self.labels or self.mode != "full"
+        ):
+            raise ValueError("an operating point needs one of the labels, and every member's vote")
         return self
 
     def choose_mode(self, mode: Mode | None, rule: str | None = None) -> Mode:
         """The mode asked for, checked, or else the version's own where the rule allows it."""
         if mode not in (None, *get_args(Mode)):
             raise InvalidInputError("the mode is `full` or `adaptive`")
+        if self.operating_point and (mode == "adaptive" or rule not in (None, self.fusion.rule)):
+            raise InvalidInputError(
+                f"this version has an operating point for {self.operating_point.label!r}, which "
+                f"holds only for the fusion rule `{self.fusion.rule}` in full mode"
+            )
         if self.fusion.choose(rule) == self.adaptive_rule:
             return mode or self.mode
         if mode == "adaptive":
@@ -173,6 +184,8 @@ class Manifest(Record):
         """The answers for the members' probabilities, of shape [members, images, classes]."""
         rule, mode = self.fusion.choose(rule), self.choose_mode(mode, rule)
         fused = self.fusion.fuse(voted, rule)
+        if point := self.operating_point:
+            fused = point.apply(fused, self.labels.index(point.label))
         if calibrate and (fitted := self.calibration_for(rule, mode)):
             return Fused(fitted.apply(fused.probabilities), fused.winners)
         return fused
@@ -180,6 +193,17 @@ class Manifest(Record):
     def calibration_for(self, rule: str, mode: Mode) -> Calibration | None:
         wanted, fitted = (calibrated_as(rule), mode), (self.calibration, *self.other_calibrations)
         return next((each for each in fitted if each and (each.rule, each.mode) == wanted), None)
+
+    @property
+    def operating_point_note(self) -> str | None:
+        point, check = self.operating_point, self.metrics.get("check")
+        return point.describe(check.classes.get(point.label) if check else None) if point else None
+
+    @property
+    def misses_sensitivity(self) -> bool:
+        """Whether the check split shows its operating point to fall short."""
+        point, check = self.operating_point, self.metrics.get("check")
+        return bool(point and check and point.is_refuted_by(check.classes.get(point.label)))
 
     @property
     def unrecorded_members(self) -> int:

@@ -107,6 +107,7 @@ def test_a_set_holds_its_label_where_the_check_split_was_surer_than_the_image():
     [answer] = predictions(manifest, outvoted, coverage=0.1, top_k=1)
     assert (answer.prediction_set, list(answer.probabilities)) == (["a"], ["a"])
     assert answer.needs_review
+    assert answer.review_reasons == ["The members' vote chose a label that is not the likeliest."]
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,5 @@
 from functools import partial
+from string import ascii_lowercase
 from unittest.mock import Mock
 
 import numpy as np
@@ -94,7 +95,9 @@ def test_an_unknown_rule_lists_the_known_ones():
 def test_metrics_agree_with_scipy_and_scikit_learn(election):
     members, targets = election
     fused = Fusion().fuse(members)
-    found = measure(fused, members, targets, [f"m{i}" for i in range(len(members))])
+    found = measure(
+        fused, members, targets, [f"m{i}" for i in range(len(members))], ascii_lowercase
+    )
     right = int((fused.winners == targets).sum())
     interval = binomtest(right, len(targets)).proportion_ci(method="wilson")
     assert found.accuracy == pytest.approx(right / len(targets))

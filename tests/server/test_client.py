@@ -138,13 +138,13 @@ def test_the_consoles_csv_needs_the_api_key_and_is_the_one_that_the_cli_prints(
     command = "predict", "colours@1", "=a.png", "b.png", "--home", server.registry.home, *REFERENCE
     results = cli(*command, "--json").json()["predictions"]
     body = {"ensemble": "colours@1", "labels": LABELS, "predictions": results, "header": True}
+    body["precision"] = "fp32"
 
     def post(key="key", **changes):
         headers = {"Authorization": f"Bearer {key}"}
         return server.http.post("/console/predictions.csv", json=body | changes, headers=headers)
 
-    ends = ['"ensemble"', '"colours@1"', '"colours@1"']
-    printed = cli(*command, "--csv").out.splitlines()
-    assert post().text.splitlines() == [",".join(row) for row in zip(printed, ends, strict=True)]
+    assert post().text == (printed := cli(*command, "--csv").out)
+    assert printed.count('"colours@1","fp32"') == 2
     assert "API key" in post("wrong").json()["error"]["message"]
     assert post(predictions=results * 51).status_code == 422

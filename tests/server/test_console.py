@@ -77,6 +77,7 @@ def test_a_folder_is_classified_sorted_explained_and_downloaded(page, tmp_path):
         page.get_by_role("button", name="Download CSV").press("Enter")
     rows = list(csv.DictReader(download.value.path().read_text("utf-8-sig").splitlines()))
     assert (len(rows), rows[1]["label"], rows[1]["needs_review"]) == (11, f"'{HOSTILE}", "yes")
+    assert (rows[1]["ensemble"][-2:], rows[1]["precision"]) == ("@1", "fp32")
     assert (rows[0]["filename"], rows[0]["ensemble"][:8]) == ("photos/c.png", "colours@")
 
 
@@ -108,6 +109,7 @@ def test_dropped_files_that_are_all_bad_each_say_why(page):
 
 def test_versions_are_compared_promoted_and_rolled_back_by_keyboard(page, server):
     page.get_by_role("link", name="Ensembles").press("Enter")
+    expect(page.get_by_label("Compare colours@1")).to_be_visible()  # `press` does not wait for it
     for version in (1, 2):
         page.get_by_label(f"Compare colours@{version}").press("Space")
     expect(page.locator("#comparison .differs")).to_have_text(["Members2 members1 member"])

@@ -37,6 +37,7 @@ def test_the_reply_has_the_documented_form(server):
         "stopped_early": False,
         "prediction_set": None,
         "needs_review": False,
+        "review_reasons": [],
     }
     assert list(timing.pop("members")) == ["g1.0", "g2.0"]
     assert list(timing) == ["decode", "queue", "inference", "fusion", "total"]

@@ -69,3 +69,17 @@ def test_a_folder_that_needed_skip_bad_can_be_evaluated_and_optimized(train, cli
     late.unlink()
     (data / "rare").rename(data / "other")
     assert "['other']" in cli("evaluate", "tints", data, *REFERENCE, fails=True).err
+
+
+def test_a_comparison_leaves_out_what_either_version_has_used(train, cli, data, tmp_path):
+    train(data, epochs=8)
+    write_tinted(data, 5, seed=1)
+    train(data, epochs=8)
+    command = "evaluate", "tints@1", data, "--against", "tints@2", "--json", *REFERENCE
+    write_tinted(data, 2, seed=2)
+    found = cli(*command).json()
+    assert (found["images"], found["against"]["images"]) == (6, 6)
+    assert found["left_out_by_reason"] == {"learned": 48, "fitted": 12, "other_version": 15}
+    cli("export", "tints", "-o", tmp_path / "out")
+    [card] = (tmp_path / "out").glob("*.md")
+    assert "| Class | Images | Recall | Specificity | Precision | AUC |" in card.read_text()

@@ -38,6 +38,7 @@ def cross_validate(
     resources: Resources,
     reading: Reading,
     skip_bad: bool,
+    exclude: Sequence[str] = (),
     home: Path,
 ) -> list[Trial]:
     names = [recipe.name for recipe in recipes]
@@ -50,7 +51,7 @@ def cross_validate(
     listings = {
         (str(path), name): listing
         for path in datasets
-        for name, listing in _chosen_folds(path, folds, only_folds).items()
+        for name, listing in _chosen_folds(path, folds, only_folds, exclude).items()
     }
 
     progress.note(f"Comparing {count(len(plans), 'recipe')} on {count(len(listings), 'fold')}.")
@@ -90,8 +91,10 @@ def cross_validate(
     return trials
 
 
-def _chosen_folds(path: Path, number: int, only: Sequence[str]) -> dict[str, Listing]:
-    folds = make_folds(list_samples(path), number)
+def _chosen_folds(
+    path: Path, number: int, only: Sequence[str], exclude: Sequence[str]
+) -> dict[str, Listing]:
+    folds = make_folds(list_samples(path, exclude), number)
     if unknown := set(only) - set(folds):
         raise InvalidInputError(f"{path} has no fold {min(unknown)}; it has {', '.join(folds)}")
     return {name: fold for name, fold in folds.items() if name in (only or folds)}

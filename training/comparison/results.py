@@ -12,8 +12,9 @@ from numpy.typing import NDArray
 from scipy import stats
 
 from polyvote.common.records import Record
+from polyvote.ensembling.class_metrics import wilson_interval
 from polyvote.ensembling.fusion import RULES, Fused, Fusion, Weights, fit_fusion
-from polyvote.ensembling.metrics import cumulative_accuracy, euc, wilson_interval
+from polyvote.ensembling.metrics import cumulative_accuracy, euc
 from polyvote.evaluation.results import ReportData
 from polyvote.images.preprocessing import Preprocessing
 from polyvote.models.fitting import LabelledOutputs, fit_version

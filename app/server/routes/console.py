@@ -23,6 +23,7 @@ class CsvRows(Record):
     """Results that `/predict` gave earlier: the server keeps none. A long file comes in parts."""
 
     ensemble: str = Field(max_length=200)
+    precision: str = Field(max_length=20)
     labels: list[str] = Field(max_length=50_000)
     predictions: list[Prediction | Failure] = Field(max_length=100)
     header: bool
@@ -36,5 +37,12 @@ async def console() -> FileResponse:
 @router.post(CSV_PATH)
 def predictions_csv(rows: CsvRows) -> Response:
     file = io.StringIO()
-    write_csv(file, rows.predictions, rows.labels, ensemble=rows.ensemble, header=rows.header)
+    write_csv(
+        file,
+        rows.predictions,
+        rows.labels,
+        ensemble=rows.ensemble,
+        precision=rows.precision,
+        header=rows.header,
+    )
     return Response(file.getvalue(), media_type="text/csv")

@@ -75,6 +75,7 @@ class Precondition(Record):
 
 class Target(Precondition):
     version: int = Field(ge=1, le=MAX_VERSION, strict=True)
+    force: bool = Field(False, strict=True, description="Even if it was found clearly worse.")
 
 
 @router.get("/ensembles", tags=["ensembles"])
@@ -117,6 +118,8 @@ async def move_alias(
 ) -> VersionDetail:
     """Load and warm the version, then switch to it. If it fails to load, nothing changes."""
     reference = Reference(name, check_alias(alias))
+    check = service.registry.check_promotion
+    await asyncio.to_thread(check, name, alias, target.version, force=target.force)
     await service.versions.move_alias(reference, target.version, target.expected_version)
     return await _detail(service, Reference(name, target.version))
 
