@@ -119,7 +119,7 @@ class Registry:
     ) -> Manifest:
         """Store a bundle under the next number. It goes live if asked to, or if it is the first.
 
-        One that is no better than guessing never does, and does not count as the first.
+        One that failed its checks never does, and does not count as the first.
         """
         with self._storage.write_lock():
             probes = self._storage.put_version(bundle)
@@ -143,7 +143,7 @@ class Registry:
                 session.flush()
                 for variant in bundle.variants.values():
                     queries.set_variant(session, version, variant)
-                if (first or promote) and not manifest.guesses:
+                if (first or promote) and not manifest.failed_checks:
                     queries.move_alias(session, version, LIVE, rollback=False)
                 queries.save_placements(session, ensemble, placements or {})
         return manifest
@@ -262,8 +262,8 @@ class Registry:
         return self.describe(version.name).aliases.get(LIVE) == version.version
 
     def promote(self, version: Manifest) -> None:
-        """Make a version live, unless it is, or is no better than guessing."""
-        if not (self.is_live(version) or version.guesses):
+        """Make a version live, unless it is, or it failed its checks."""
+        if not (self.is_live(version) or version.failed_checks):
             self.check_promotion(version.name, LIVE, version.version, force=False)
             self.move_alias(version.name, LIVE, version.version)
 

@@ -3,7 +3,7 @@
 import random
 from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -104,6 +104,11 @@ def score_holdout(
         used.learned.hashes, "learned"
     )
     groups = set(used.learned.groups | used.fitted.groups)
+    # A few patients' folders are too few to split by, but a known one is still known.
+    samples = [
+        replace(each, group=each.folder) if (each.folder or "").casefold() in groups else each
+        for each in samples
+    ]
     # Ahead of scoring, which may stop before it reaches the file that gives a group away.
     grouped = [sample for sample in samples if sample.group]
     hashes = dict(zip(grouped, map_ahead(_file_hash, grouped), strict=True))
@@ -200,7 +205,10 @@ def gather_refit_data(
 
     A learned image can serve only if it has `out_of_fold` answers.
     """
-    manifest, listed = ensemble.manifest, list_samples(data, exclude).samples
+    listing = list_samples(data, exclude)
+    for note in listing.notes:
+        progress.note(note)
+    manifest, listed = ensemble.manifest, listing.samples
     # With no record of what a member learned from, a train split is the likeliest answer.
     splits = ("train", "test") if manifest.unrecorded_members else ("test",)
     barred = [sample for sample in listed if sample.split in splits]

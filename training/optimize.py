@@ -66,7 +66,7 @@ def optimize_version(
     bundle = dataclasses.replace(stored.bundle, variants={})
     source = bundle.manifest
     source.choose_mode(wanted.mode)
-    wanted = _with_sensitivity(source, wanted)
+    asked_anew, wanted = bool(wanted.sensitivity), _with_sensitivity(source, wanted)
     used = find_provenance(registry, bundle)
     with Ensemble(bundle, options, registry.home) as ensemble:
         known = registry.placements(reference.name)
@@ -74,7 +74,7 @@ def optimize_version(
         held_out = gather_refit_data(
             ensemble, used.learned, out_of_fold, data, wanted.exclude, known, progress
         )
-    sizes, manifest = _refit(bundle, held_out, wanted)
+    sizes, manifest = _refit(bundle, held_out, wanted, asked_anew=asked_anew)
     made, variant = None, None
     if manifest is not source:
         # Earlier tuning images may have chosen the members.
@@ -85,8 +85,7 @@ def optimize_version(
         tuning, check = (_probes(held_out, part) for part in SET_ASIDE)
         variant = attach_int8(registry, versions, tuning, check, progress)
     # What was live at the start needs no promotion, which would undo any that came meanwhile.
-    missed = (made or source).misses_sensitivity
-    if wanted.promote and not missed and (made or reference.target != LIVE):
+    if wanted.promote and (made or reference.target != LIVE):
         registry.promote(made or source)
     return OptimizeResult(
         source=source.reference,
@@ -130,9 +129,12 @@ def _register(
 
 
 def _refit(
-    bundle: Bundle, held_out: RefitData, wanted: OptimizeOptions
+    bundle: Bundle, held_out: RefitData, wanted: OptimizeOptions, *, asked_anew: bool
 ) -> tuple[list[Size], Manifest]:
-    """The best ensemble of each size, and the version to make: its own if none is needed."""
+    """The best ensemble of each size, and the version to make: its own if none is needed.
+
+    An operating point that is `asked_anew` always makes one.
+    """
     source = bundle.manifest
     budget_ms, mode, parts = (
         wanted.budget_ms or math.inf,
@@ -148,9 +150,7 @@ def _refit(
     more_to_learn = min(len(parts["check"].targets), MOST_CHECK_IMAGES) > checked_on
     images = sum(len(part.targets) for part in parts.values())
     more_to_learn |= len(load_probes(bundle.probes)) < MIN_IMAGES <= images
-    more_to_learn |= wanted.sensitivity != (
-        source.operating_point and source.operating_point.wanted
-    )
+    more_to_learn |= asked_anew
     if source.fitted and not more_to_learn and (len(kept), mode) == (len(sizes), source.mode):
         return sizes, source
     members = tuple(source.members[index] for index in kept)

@@ -9,7 +9,7 @@ from polyvote.app.api.keywords import Keywords, read_keywords, show_keywords
 from polyvote.app.api.training_options import FileOptions
 from polyvote.app.progress import ProgressDisplay, say
 from polyvote.app.settings import Home
-from polyvote.common.errors import InvalidInputError, StorageError
+from polyvote.common.errors import DataError, InvalidInputError, StorageError
 from polyvote.common.options import JSON_ONLY, EngineOptions, PredictOptions, setting
 
 if TYPE_CHECKING:
@@ -109,7 +109,12 @@ def run_evaluation(name: str, data: Path, options: EvaluateOptions) -> "Evaluati
     listing = list_samples(data, options.exclude or ())
     for note in listing.notes:
         say(note)
-    scored = [_score(each, listing, options) for each in names]
+    try:
+        scored = [_score(each, listing, options) for each in names]
+    except holdout.NothingLeftError as nothing:
+        if not options.against:
+            raise
+        raise DataError(f"cannot compare {nothing.manifest.reference}: {nothing}") from nothing
     (ensemble, found), *others = scored
     if others:
         [(other, theirs)] = others

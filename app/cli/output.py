@@ -50,7 +50,9 @@ def report_new_version(registry: "Registry", manifest: "Manifest", as_json: bool
     else:
         print_figures(manifest)
         status = (
-            ", which is live" if live else f"; to serve it, {promotion}" * (not manifest.guesses)
+            ", which is live"
+            if live
+            else f"; to serve it, {promotion}" * (not manifest.failed_checks)
         )
         print(f"Registered {manifest.reference}{status}.")
     refuse_guessing(manifest)

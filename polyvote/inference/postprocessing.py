@@ -122,7 +122,7 @@ class Postprocessor:
                 shown = dict(zip(labels, row.tolist(), strict=True))
             ranked = None if sets is None else _likeliest(row, winner, int(sets[index].sum()))
             prediction_set = None if ranked is None else [labels[i] for i in ranked]
-            reasons = list(self._review_reasons(row, confidence, prediction_set))
+            reasons = list(self._review_reasons(row, label, confidence, prediction_set))
             fields = {
                 "filename": filename,
                 "label": label,
@@ -139,12 +139,13 @@ class Postprocessor:
             yield Prediction.model_validate(fields)
 
     def _review_reasons(
-        self, row: Probabilities, confidence: float, prediction_set: list[str] | None
+        self, row: Probabilities, label: str, confidence: float, prediction_set: list[str] | None
     ) -> Iterator[str]:
         if confidence < self.options.coverage:
             yield f"The confidence is below {100 * self.options.coverage:g}%."
         if confidence < row.max():
-            chooser = "operating point" if self._manifest.operating_point else "members' vote"
+            point = self._manifest.operating_point
+            chooser = "operating point" if point and point.label == label else "members' vote"
             yield f"The {chooser} chose a label that is not the likeliest."
         if prediction_set and len(prediction_set) > 1:
             yield "Another label cannot be ruled out."

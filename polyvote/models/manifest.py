@@ -240,8 +240,13 @@ class Manifest(Record):
 
     @property
     def guesses(self) -> bool:
-        """Whether it was found no better than guessing. Only a person may make such a one live."""
+        """Whether it was found no better than guessing."""
         return bool(self.baseline and not self.baseline.beaten)
+
+    @property
+    def failed_checks(self) -> bool:
+        """Only a person may make such a one live."""
+        return self.guesses or self.misses_sensitivity
 
 
 @dataclass(frozen=True)

@@ -64,8 +64,9 @@ def test_it_finds_more_of_the_class_wherever_the_version_runs(cli, registry, dat
         "operating point" in cli("import", "x", tmp_path / "out", "--fusion", "irv", fails=True).err
     )
     assert "needs no new version" in optimize(cli, "colours@2", data).out
+    assert "colours@3" in optimize(cli, "colours@2", data, "--sensitivity", "red=0.99").out
     optimize(cli, "colours@2", data, "--max-members", 1)
-    assert registry.look_up(Reference("colours", 3)).bundle.manifest.operating_point.label == "red"
+    assert registry.look_up(Reference("colours", 4)).bundle.manifest.operating_point.label == "red"
 
 
 def test_a_point_that_the_check_split_refutes_is_not_promoted(cli, registry, data, tmp_path):
@@ -79,6 +80,9 @@ def test_a_point_that_the_check_split_refutes_is_not_promoted(cli, registry, dat
     failed = optimize(cli, "colours", data, "--sensitivity", "red=0.9", "--promote", fails=True)
     assert "falls clearly short" in failed.out
     assert registry.describe("colours").aliases == {"live": 1}
+    cli("export", "colours@3", "-o", tmp_path / "out")
+    cli("import", "copy", tmp_path / "out")
+    assert registry.describe("copy").aliases == {}
 
 
 @pytest.mark.parametrize(

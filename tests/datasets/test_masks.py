@@ -116,6 +116,8 @@ def test_a_data_set_of_shapes_keeps_them_all(tmp_path, names):
         (["old"], [1, 11, 2, 4]),
         (["b\\old\\", "**/2.*"], [1, 11, 4]),
         (["./unsure"], [1, 11, 2, 3]),
+        (["a*.png"], [1, 11, 2, 3, 4]),
+        (["", "b/*.png"], [1, 11, 3, 4]),
         (["nothing*"], [1, 11, 2, 3, 4]),
     ],
 )
@@ -131,3 +133,15 @@ def test_excluded_files_and_folders_count_as_absent(tmp_path, patterns, kept):
 def test_excluding_everything_is_refused(tmp_path):
     with pytest.raises(DataError, match="leaves no image"):
         list_samples(write_folders(tmp_path, {"a": [1]}), ["*.png"])
+
+
+def test_a_few_noisy_shapes_do_not_turn_the_others_into_masks(tmp_path):
+    for n in range(8):
+        save(tmp_path / "ab"[n % 2] / f"roi_{n}.png", np.uint8(disc(n)) * 255)
+    write_image(tmp_path / "a" / "roi_9.png", 9)
+    assert len(list_samples(tmp_path).samples) == 9
+
+
+def test_excluding_a_class_leaves_the_other_a_class(tmp_path):
+    write_folders(tmp_path, {"tumour/p1": [1], "normal/p1": [2]})
+    assert [sample.label for sample in list_samples(tmp_path, ["normal"]).samples] == ["tumour"]

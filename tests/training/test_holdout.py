@@ -83,3 +83,18 @@ def test_a_comparison_leaves_out_what_either_version_has_used(train, cli, data, 
     cli("export", "tints", "-o", tmp_path / "out")
     [card] = (tmp_path / "out").glob("*.md")
     assert "| Class | Images | Recall | Specificity | Precision | AUC |" in card.read_text()
+    [file.unlink() for file in data.glob("*/2-*")]
+    assert "cannot compare tints@2" in cli(*command, fails=True).err
+
+
+def test_a_training_patients_folder_is_known_even_among_few(train, cli, data, tmp_path):
+    def into_folders(root, name):
+        for number, file in enumerate(sorted(root.glob("*/*"))):
+            (folder := file.parent / name(number)).mkdir(exist_ok=True)
+            file.rename(folder / file.name)
+        return root
+
+    train(into_folders(data, lambda n: f"patient{n % 10}"), epochs=8)
+    new = into_folders(write_tinted(tmp_path / "new", 4, seed=1), lambda n: f"Patient{9 + n % 2}")
+    found = cli("evaluate", "tints", new, "--json", *REFERENCE).json()
+    assert (found["images"], found["left_out_by_reason"]) == (6, {"same_group": 6})

@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from polyvote.common.errors import DataError
+from polyvote.training.datasets.masks import MASK_WORD
 from polyvote.training.datasets.samples import (
     SPLIT_NAMES,
     Listing,
@@ -39,7 +40,7 @@ def list_folders(root: Path, images: Sequence[Path], unwanted: Collection[Path])
             else:
                 *inner, _ = path.relative_to(entry).parts
                 group = clean_name("/".join(inner[:1])) or None
-                samples.append(Sample(path, label, split, group=group))
+                samples.append(Sample(path, label, split, group=group, folder=group))
     if not samples:
         raise DataError(
             f"{root} has no images in class folders. Put each class in a folder of its own, "
@@ -62,7 +63,8 @@ def _beside_masks(folder: Path, gone: Collection[Path]) -> Path:
     if len(kept) != 1 or _split_of(kept[0]):
         return folder
     names = {each.name for each in _subfolders(kept[0])}
-    mirrored = any(names & {each.name for each in _subfolders(other)} for other in lost)
+    of_masks = (other for other in lost if MASK_WORD.search(other.name))
+    mirrored = any(names & {each.name for each in _subfolders(other)} for other in of_masks)
     return kept[0] if mirrored else folder
 
 

@@ -3,8 +3,7 @@
 import unicodedata
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from fnmatch import fnmatchcase
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 from polyvote.common.errors import DataError, NotFoundError
 from polyvote.training.datasets.folders import list_folders
@@ -57,10 +56,15 @@ def _find_unwanted(
 
 def _matches(path: Path, root: Path, pattern: str) -> bool:
     """At any depth, and a folder with all that it holds."""
-    inside = str(path.relative_to(root) if path.is_relative_to(root) else path)
-    name, wanted = (clean_name(text).replace("\\", "/").casefold() for text in (inside, pattern))
-    wanted = wanted.removeprefix("./").removeprefix("**/").strip("/")
-    return fnmatchcase(f"/{name}/", f"*/{wanted}/*")
+
+    def plain(text: object) -> str:
+        return clean_name(str(text)).replace("\\", "/").casefold()
+
+    inside = path.relative_to(root) if path.is_relative_to(root) else path
+    whole = PurePosixPath(plain(path.absolute()))
+    wanted = PurePosixPath(plain(pattern).removeprefix("**/"))
+    places = [whole, *whole.parents][: len(inside.parts)]
+    return bool(wanted.parts) and any(place.match(str(wanted)) for place in places)
 
 
 def _refuse_undecodable_labels(examples: Mapping[str, Path]) -> None:

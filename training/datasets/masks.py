@@ -18,7 +18,7 @@ from polyvote.images import Reading, measure_intensity
 from polyvote.images.inputs import read_file
 from polyvote.images.read import read_picture
 
-_MASK_WORD = re.compile(
+MASK_WORD = re.compile(
     r"mask|segment|annot|ground.?truth|(?<![a-z])(seg|gt|anno|roi|label|lbl)s?(?![a-z])",
     re.IGNORECASE,
 )
@@ -39,10 +39,13 @@ def find_masks(paths: Sequence[Path]) -> set[Path]:
     named = [
         path
         for path, text in zip(paths, absolute, strict=True)
-        if _MASK_WORD.search(text, shared) or _extends_another(path, stems)
+        if MASK_WORD.search(text, shared) or _extends_another(path, stems)
     ]
     masks = {path for path, flat in zip(named, map_ahead(_is_flat, named), strict=True) if flat}
     rest = [path for path in paths if path not in masks] if masks else []
+    # Where every name has such a word, the few shapes that are not flat must not oust the others.
+    if len(masks) > 2 * len(rest) and set(rest) <= set(named):
+        return set()
     sample = rest[:: max(1, len(rest) // _IMAGES_COMPARED)]
     return masks if 2 * sum(map_ahead(_is_flat, sample)) < len(sample) else set()
 

@@ -54,6 +54,8 @@ class Sample:
     split: Split | None = None
     fold: str | None = None
     group: str | None = None
+    folder: str | None = None
+    """The one inside its class that it lies in, whether or not that was taken as its group."""
 
     @property
     def group_key(self) -> str | None:
