@@ -2,7 +2,7 @@
 # are also nodes of a Ray cluster. See docs/guides/docker.md.
 
 # CUDA and cuDNN come as wheels, pinned with the rest, so the GPU needs no base image of its own.
-FROM python:3.11-slim-trixie AS base
+FROM python:3.14-slim-trixie AS base
 ENV PATH=/opt/venv/bin:$PATH \
     PIP_CONSTRAINT=/opt/requirements/constraints.txt \
     PIP_DISABLE_PIP_VERSION_CHECK=1 \

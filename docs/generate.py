@@ -10,8 +10,8 @@ from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
 from unittest.mock import Mock
 
-import numpy as np
 import typer
+from numpy.typing import NDArray
 from pydantic import BaseModel
 
 import polyvote
@@ -165,7 +165,7 @@ def _signature(name: str, function: Any) -> str:
 
 
 def _short(annotation: Any) -> str:
-    """A type without its modules, spelled alike in every release of Python."""
+    """A type without its modules."""
     origin, inner = get_origin(annotation), get_args(annotation)
     if origin is Annotated:
         return _short(inner[0])
@@ -173,7 +173,7 @@ def _short(annotation: Any) -> str:
         return " | ".join(map(_short, inner))
     if origin is Literal:
         return " | ".join(map(repr, inner))
-    if origin is np.ndarray:
+    if origin is NDArray:
         return "ndarray"
     if origin:
         return f"{origin.__name__}[{', '.join(map(_short, inner))}]"

@@ -87,7 +87,7 @@ def measure_classes(
         labels[c]: ClassMetrics.measure(
             fused.probabilities[:, c], fused.winners == c, targets == c, curve=curve
         )
-        for c in present
+        for c in present.tolist()
     }
 
 

@@ -28,7 +28,7 @@ def test_a_reports_figures_are_those_worked_out_by_hand():
         )
     )
     assert found.confusion() == (["a", "b"], [[2, 0], [1, 1]])
-    shares = [each.value for _, *both in found.classes() for each in both]
+    shares = [x for own in found.metrics.classes.values() for x in (own.recall, own.precision)]
     assert shares == pytest.approx([1, 2 / 3, 0.5, 1])
     bands = [(round(at, 2), share.value, share.images) for at, share in found.reliability()]
     assert bands == [(0.65, 1, 1), (0.85, 0.5, 2), (0.95, 1, 1)]

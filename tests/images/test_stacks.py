@@ -103,9 +103,10 @@ def micro_manager(planes, *files):
         for position, name in enumerate(files)
     )
     xml = f'<OME xmlns="http://www.openmicroscopy.org/Schemas/OME/2016-06">{images}</OME>'
-    imagej = (270, "s", 0, f"ImageJ=1.53\nimages={3 * len(files)}\nslices=3\nframes=2\n")
+    imagej = (271, "s", 0, f"ImageJ=1.53\nimages={3 * len(files)}\nslices=3\nframes=2\n")
     first = planes[0], {"description": xml, "extratags": [imagej]}
-    return tiff(first, *planes[1:], metadata=None)
+    # tifffile will not write a second description (270), so another text tag is renumbered.
+    return tiff(first, *planes[1:], metadata=None).replace(b"\x0f\x01\x02\0", b"\x0e\x01\x02\0", 1)
 
 
 @pytest.mark.parametrize("reading", [Reading(), Reading(stack="max")])

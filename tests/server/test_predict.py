@@ -128,7 +128,8 @@ def test_a_client_that_sends_all_before_reading_still_gets_the_refusal(server):
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     with pytest.raises(urllib.error.HTTPError, match="413") as refusal:
         opener.open(f"{server.url}/predict", bytes(30 << 20))
-    assert b"2 MB" in refusal.value.read()
+    with refusal.value as reply:
+        assert b"2 MB" in reply.read()
 
 
 def test_unknown_routes_and_methods_get_the_same_form_of_error(server):

@@ -72,7 +72,7 @@ def _is_flat(path: Path) -> bool:
     if picture.getcolors(_FEW_LEVELS):
         return True
     # Black and white, but blurred by JPEG or by resizing.
-    black, midtones, white = (part.sum() for part in np.split(counts, [_NOISE, -_NOISE]))
+    black, midtones, white = (int(part.sum()) for part in np.split(counts, [_NOISE, -_NOISE]))
     if midtones < min(_MOST_MIDTONES * levels.size, white) and counts[0] > black / 2:
         return True
     # A level for each of many objects.

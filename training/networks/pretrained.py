@@ -4,10 +4,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 import huggingface_hub
+from huggingface_hub import constants
 
 from polyvote.common.errors import TrainingError
 
 _FILE = "model.safetensors"
+_LONGEST_WAIT_S = 86_400
 
 
 class Pretrained(NamedTuple):
@@ -69,6 +71,8 @@ def fetch_weights(source: str) -> Path:
             "convert it with safetensors.torch.save_file"
         )
     revision = next((each.revision for each in PRETRAINED.values() if each.hub_id == source), None)
+    # Some set HF_HUB_ETAG_TIMEOUT to years, for "never", and httpcore2 2.19 overflows on that.
+    constants.HF_HUB_ETAG_TIMEOUT = min(constants.HF_HUB_ETAG_TIMEOUT, _LONGEST_WAIT_S)
     try:
         return Path(huggingface_hub.hf_hub_download(source, _FILE, revision=revision))
     except Exception as error:  # the hub's client raises its transport's errors too

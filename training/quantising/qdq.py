@@ -102,7 +102,7 @@ def quantise(graph: Graph, stats: dict[str, ChannelStats], method: Method) -> on
 
 
 def _qdq_pair(graph: Graph, source: str, target: str, stats: ChannelStats) -> list[NodeProto]:
-    low, high = min(0, stats.low.min()), max(1e-6, stats.high.max())
+    low, high = stats.low.min(initial=0), stats.high.max(initial=1e-6)
     step = (high - low) / 255
     grid = graph.add(np.array(step, np.float32)), graph.add(np.array(round(-low / step), np.uint8))
     return [
@@ -117,8 +117,8 @@ def _quantise_kernel(graph: Graph, convolution: NodeProto, stats: ChannelStats) 
     steps = np.maximum(abs(kernel).max(axis=(1, 2, 3), keepdims=True) / 127, np.float32(1e-12))
     levels = np.round(kernel / steps)
     # Inputs are mostly positive, so rounding errors do not cancel. The bias makes up for them.
-    bias = bias + (kernel - levels * steps).sum(axis=(2, 3)) @ stats.mean
+    corrected = bias + (kernel - levels * steps).sum(axis=(2, 3)) @ stats.mean
     name = f"{convolution.output[0]}/kernel"
-    convolution.input[1:] = [name, graph.add(bias)]
+    convolution.input[1:] = [name, graph.add(corrected)]
     parts = levels.astype(np.int8), steps.ravel(), np.zeros(len(steps), np.int8)
     return helper.make_node("DequantizeLinear", list(map(graph.add, parts)), [name], axis=0)
