@@ -3,7 +3,6 @@
 Every run is kept in a folder, so the table can be filled over several calls.
 """
 
-import csv
 import json
 import os
 import random
@@ -16,11 +15,10 @@ from pathlib import Path
 
 from benchmarks import frozen_rival
 from benchmarks.report import print_machine, print_table
+from benchmarks.tables import learn_and_test, write_table
 from polyvote.engines.selection import REFERENCE_OPTIONS
 from polyvote.exchange.exports import read_export
 from polyvote.inference.ensemble import Ensemble
-from polyvote.training.comparison import make_folds
-from polyvote.training.datasets import list_samples
 from tests.support.server import POLYVOTE
 
 EARLIER = "2a55123"  # release 0.2.0, whose default was three to six ResNet50s
@@ -31,10 +29,7 @@ def polyvote(seconds, revision=None):
     def classify(learn, test, seed, keep):
         # A new home, so that no features are left from another run.
         with tempfile.TemporaryDirectory() as scratch:
-            table, export = Path(scratch, "data.csv"), Path(scratch, "export")
-            rows = [(each.path.absolute(), each.label, each.group or "") for each in learn]
-            with table.open("w", newline="") as file:
-                csv.writer(file).writerows([("path", "label", "group"), *rows])
+            table, export = write_table(Path(scratch, "data.csv"), learn), Path(scratch, "export")
             command, variables = POLYVOTE, {"POLYVOTE_HOME": f"{scratch}/home"}
             if revision:
                 source = subprocess.check_output(["git", "archive", revision])
@@ -56,6 +51,7 @@ def polyvote(seconds, revision=None):
             "weights": [round(weight, 2) for weight in manifest.fusion.weights],
             "member_errors": [errors(own, test) for own in votes],
             "reported": {name: own.summary() for name, own in manifest.metrics.items()},
+            "unfamiliar": sum(bool(answer.unfamiliar) for answer in answers),
             "coverage": round(statistics.mean(sets), 3),
         }
 
@@ -108,9 +104,7 @@ def errors(labels, samples):
 def main(datasets, runs, seeds, keep):
     keep.mkdir(parents=True, exist_ok=True)
     for data in datasets:
-        samples = next(iter(make_folds(list_samples(data), 5).values())).samples
-        learn = [sample for sample in samples if sample.split != "test"]
-        test = [sample for sample in samples if sample.split == "test"]
+        learn, test = learn_and_test(data)
         for run, seed in ((run, seed) for run in runs for seed in seeds):
             if not (path := keep / f"{data.stem}.{run}.{seed}.json").exists():
                 labels, about = RUNS[run](learn, test, seed, keep)

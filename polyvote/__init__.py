@@ -17,6 +17,7 @@ if "OMP_WAIT_POLICY" not in os.environ:
     os.environ.setdefault("KMP_BLOCKTIME", "0")
 
 if TYPE_CHECKING:
+    from polyvote.app.api.audit import audit
     from polyvote.app.api.evaluation import evaluate, load
     from polyvote.app.api.training import TrainResult, train
     from polyvote.common.errors import ImageError, PolyvoteError, ServerError
@@ -25,8 +26,10 @@ if TYPE_CHECKING:
     from polyvote.inference.client import Client
     from polyvote.inference.ensemble import Ensemble
     from polyvote.inference.replies import Failure, Prediction
+    from polyvote.training.audit.results import Audit
 
 __all__ = [
+    "Audit",
     "Client",
     "Ensemble",
     "Evaluation",
@@ -37,6 +40,7 @@ __all__ = [
     "Reading",
     "ServerError",
     "TrainResult",
+    "audit",
     "evaluate",
     "load",
     "read_image",
@@ -45,6 +49,7 @@ __all__ = [
 
 # Imported on first use, so that `polyvote --help` does not wait for NumPy and Pillow.
 _MODULE_OF = {
+    "Audit": "training.audit.results",
     "Client": "inference.client",
     "Ensemble": "inference.ensemble",
     "Evaluation": "evaluation.results",
@@ -55,6 +60,7 @@ _MODULE_OF = {
     "Reading": "images",
     "ServerError": "common.errors",
     "TrainResult": "app.api.training",
+    "audit": "app.api.audit",
     "evaluate": "app.api.evaluation",
     "load": "app.api.evaluation",
     "read_image": "images",

@@ -125,10 +125,14 @@ def read_manifest(row: VersionRow) -> Manifest:
         return Manifest.model_validate_json(row.manifest)
 
 
-def own_files(manifest: str) -> tuple[str | None, str | None]:
-    """`fitted_from` and `groups`. Nothing is validated, so any version can still be deleted."""
+def own_files(manifest: str) -> tuple[list[str], str | None]:
+    """Those that no member names, and the private `groups`.
+
+    Nothing is validated, so any version can still be deleted.
+    """
     fields = json.loads(manifest)
-    return fields.get("fitted_from"), fields.get("groups")
+    shared = fields.get("fitted_from"), (fields.get("detector") or {}).get("sha256")
+    return [digest for digest in shared if digest], fields.get("groups")
 
 
 def read_member(row: MemberRow) -> Member:

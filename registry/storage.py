@@ -125,8 +125,8 @@ class Storage:
     def mark_version_for_gc(self, session: Session, version: VersionRow) -> None:
         members = map(queries.read_member, version.members)
         self.files.mark_for_gc(digest for member in members for digest in member.digests)
-        fitted_from, groups = queries.own_files(version.manifest)
-        self.files.mark_for_gc(filter(None, [fitted_from]))
+        shared, groups = queries.own_files(version.manifest)
+        self.files.mark_for_gc(shared)
         self._mark_probes_for_gc(session, groups)
         self._mark_probes_for_gc(session, version.probes)
         self.mark_variants_for_gc(session, version)
@@ -209,7 +209,7 @@ class Storage:
                 queries.own_files(text) for text in session.scalars(select(VersionRow.manifest))
             ]
             private = [*session.scalars(select(VersionRow.probes)), *(v.probes for v in variants)]
-        used |= {fitted_from for fitted_from, _ in lists if fitted_from}
+        used |= {digest for shared, _ in lists for digest in shared}
         private += [groups for _, groups in lists]
         return used | {digest for digest in private if digest and probes}
 

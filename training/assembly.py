@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from polyvote.common.arrays import Pixels
 from polyvote.ensembling.fusion import Weights, weigh_by_loss
+from polyvote.models.features import count_features
 from polyvote.models.fitting import LabelledOutputs, fit_version
 from polyvote.models.gate import choose_probes, save_probes, unlearned_views
 from polyvote.models.manifest import Bundle, Manifest, TrainingRecord
@@ -16,7 +17,7 @@ from polyvote.models.provenance import Provenance
 from polyvote.training.checkpoints import TrainedNetwork
 from polyvote.training.datasets.folds import NOT_LEARNED
 from polyvote.training.datasets.splits import SET_ASIDE, Part
-from polyvote.training.datasets.training_data import TrainingData
+from polyvote.training.datasets.training_data import HELD_OUT, TrainingData
 from polyvote.training.recipes import Entry, NetworkSpec, Recipe, plan_networks
 from polyvote.training.trainer import Trainer
 
@@ -36,7 +37,7 @@ def assemble(
     )
     parts, weights = gather_answers(list(voters.values()), data)
     if rule not in _MEANS:  # which alone can do without the votes of the fine-tuned members
-        parts.pop("cross_validation", None)
+        parts = {name: part for name, part in parts.items() if name in HELD_OUT}
     manifest = fit_version(bare, parts, rule, weights=weights)
 
     files = {digest: checkpoints.folder / digest for digest in manifest.digests}
@@ -48,7 +49,11 @@ def assemble(
     if any(member.out_of_fold for member in manifest.members):
         learned = np.flatnonzero(dataset.folds != NOT_LEARNED)
     used = Provenance(dataset.used(learned), dataset.used(set_aside))
-    return used.record(Bundle(manifest, files, probes), checkpoints.folder)
+    bundle = used.record(Bundle(manifest, files, probes), checkpoints.folder)
+    detector = list(voters.values())[manifest.first_voter].detector.tobytes()
+    if detector and count_features(files[manifest.members[manifest.first_voter].sha256]):
+        return bundle.with_detector(detector, checkpoints.folder)
+    return bundle
 
 
 def gather_answers(
@@ -78,6 +83,11 @@ def gather_answers(
     strict = np.stack([each.strict[rows] for each in networks])
     weights = weigh_by_loss(strict, data.dataset.targets[data.compared[rows]])
     whole = {"cross_validation": joined(SET_ASIDE, voters > 0)}
+    if not data.dataset.is_grouped:
+        stricter = np.stack([each.strict for each in networks])
+        answered = np.asarray(stricter.any(axis=(0, 2)))
+        targets = data.dataset.targets[data.compared[answered]]
+        whole["look_alikes_apart"] = LabelledOutputs(stricter[:, answered], targets)
     halves = {
         "tuning": joined(["tuning"], complete & ~checked),
         "check": joined(["check"], checked),
@@ -111,6 +121,7 @@ def training_record(
         device=trainer.hardware.device,
         precision=trainer.hardware.precision,
         seconds=round(seconds, 1),
+        grouped=trainer.data.dataset.is_grouped,
         skipped_labels=trainer.data.dataset.skipped_labels,
         skipped_files=trainer.data.dataset.skipped_files,
     )

@@ -10,6 +10,7 @@ from zipfile import BadZipFile
 import numpy as np
 import safetensors.torch
 from filelock import FileLock, Timeout
+from numpy.typing import NDArray
 from pydantic import JsonValue
 from torch import Tensor
 
@@ -48,6 +49,8 @@ class TrainedNetwork:
     """The same on the training images. Only a frozen member has these; the rest are zeros."""
     strict: Probabilities
     """On the tuning and then the training images, with look-alikes left out of the fit as well."""
+    detector: NDArray[np.uint8]
+    """The file of a detector that reads its features, or no bytes if it can have none."""
 
 
 @dataclass(frozen=True)
@@ -62,8 +65,8 @@ class Checkpoints:
     def save(self, key: str, trained: TrainedNetwork) -> None:
         """The summary is written last: it marks the network as finished."""
         with atomic_write(self.folder / f"{key}.npz") as file:
-            held_out, on_train, strict = trained.held_out, trained.on_train, trained.strict
-            np.savez_compressed(file, held_out=held_out, on_train=on_train, strict=strict)
+            arrays = {name: own for name, own in vars(trained).items() if name != "summary"}
+            np.savez_compressed(file, **arrays)
         self.write(f"{key}.json", trained.summary.model_dump_json().encode())
 
     def has_networks(self) -> bool:
@@ -78,7 +81,7 @@ class Checkpoints:
                 return None
             with np.load(self.folder / f"{key}.npz") as answers:
                 return TrainedNetwork(summary, **answers)
-        except (OSError, ValueError, EOFError, BadZipFile):
+        except (OSError, ValueError, TypeError, EOFError, BadZipFile):
             return None
 
     def weights_path(self, key: str) -> Path:

@@ -14,7 +14,7 @@ from polyvote.common.concurrency import map_ahead
 from polyvote.common.errors import DataError, ImageError
 from polyvote.common.files import hash_bytes, hash_pixels
 from polyvote.common.options import PredictOptions
-from polyvote.evaluation.scoring import Scores, score
+from polyvote.evaluation.scoring import NEAR_DUPLICATE, Scores, score
 from polyvote.images.inputs import read_file
 from polyvote.images.preprocessing import Preprocessing
 from polyvote.inference.ensemble import Ensemble
@@ -34,6 +34,7 @@ _MOST_IMAGES, _MOST_PROBABILITIES = 10_000, 40_000_000
 _REASONS = {
     "learned": "that a member learned from",
     "fitted": "that the version was tuned or calibrated on",
+    NEAR_DUPLICATE: "that are near-duplicates of images that it has used",
     "same_group": "whose group is named like, or holds, images that it has used",
     "skipped": "that training would skip, for their class or a copy under another label",
     "other_version": "that the other version has used, or cannot read",
@@ -125,9 +126,11 @@ def score_holdout(
 
     labelled = [(sample.path, sample.label) for sample in wanted]
     on_progress = partial(progress.update, "Classifying")
-    scores = score(ensemble, labelled, reasons, options, on_progress, most, exempt)
+    looks = used.learned.looks | used.fitted.looks
+    scores = score(ensemble, labelled, reasons, options, on_progress, most, exempt, looks)
     left_out.update(scores.left_out.values())
-    groups |= {key for position in scores.left_out if (key := wanted[position].group_key)}
+    copies = (wanted[at] for at, reason in scores.left_out.items() if reason != NEAR_DUPLICATE)
+    groups |= {key for sample in copies if (key := sample.group_key)}
     labels = defaultdict(set)
     for (_, pixel_hash), target in zip(scores.hashes, scores.targets, strict=True):
         labels[pixel_hash].add(target)

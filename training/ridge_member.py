@@ -4,9 +4,10 @@ import math
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from importlib.metadata import version
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 import torch
@@ -14,6 +15,7 @@ from torch import Tensor, nn
 
 from polyvote.common.arrays import Indices, Probabilities
 from polyvote.images.preprocessing import Preprocessing
+from polyvote.models.detector import Detector
 from polyvote.training.augmentations import augment
 from polyvote.training.data_loaders import DataLoader
 from polyvote.training.datasets.dataset import by_turns
@@ -21,13 +23,15 @@ from polyvote.training.datasets.folds import NOT_LEARNED, cluster_folds
 from polyvote.training.datasets.training_data import TrainingData
 from polyvote.training.feature_cache import FeatureCache
 from polyvote.training.hardware import Hardware, mixed_precision
+from polyvote.training.networks import Backbone
 from polyvote.training.networks.pooling import PooledNetwork, Pooling, find_stages
-from polyvote.training.recipes import NetworkSpec
+from polyvote.training.recipes import NetworkSpec, Settings
 from polyvote.training.ridge_head import RidgeRegression
 
 _MIN_CLASS_IMAGES = 5  # to learn from, however short the time
 _CPU_BATCH_PIXELS = 8 * 224**2  # more falls out of the processor's cache
 _GPU_BATCH = 64
+_CACHE_BYTES = 2 << 30
 
 
 class RidgeMember(NamedTuple):
@@ -39,6 +43,7 @@ class RidgeMember(NamedTuple):
     learned: Indices
     views: float
     penalty: float
+    detector: Detector | None
 
 
 @dataclass
@@ -52,6 +57,24 @@ class FeaturePool:
     """Tells this network from all others in the cache."""
     images: int = 0
     seconds: float = 0
+
+    @classmethod
+    def of(
+        cls,
+        network: nn.Module,
+        settings: Settings,
+        backbone: Backbone,
+        hardware: Hardware,
+        home: Path | None,
+    ) -> Self:
+        """With a `home`, a frozen network's features are kept there for later runs."""
+        cache = None
+        if home and settings.is_frozen:
+            cache = FeatureCache(home / "cache" / "features.db", _CACHE_BYTES)
+        name = frozen_name(settings, backbone, hardware)
+        if hardware.precision == "fp16":  # in which a ConvNeXt's largest features may overflow
+            hardware = replace(hardware, precision="fp32")
+        return cls(network, hardware, cache, name)
 
     def __post_init__(self) -> None:
         self.network.eval().to(self.hardware.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
@@ -68,6 +91,12 @@ class FeaturePool:
         self.images += len(images)
         self.seconds += time.monotonic() - started
         return parts
+
+
+def frozen_name(settings: Settings, backbone: Backbone, hardware: Hardware) -> str:
+    """The same exactly when the frozen layers make the same of an input."""
+    start = settings.architecture, backbone.weights_hash, settings.frozen_stride
+    return repr((start, hardware, version("polyvote"), version("timm")))
 
 
 def fit_ridge_member(
@@ -92,7 +121,7 @@ def fit_ridge_member(
     deadline, done = time.monotonic() + seconds, 0
     scratch.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryFile(dir=scratch) as file:
-        size = _batch_size(preprocessing, pool.hardware)
+        size = batch_size(preprocessing, pool.hardware)
         for batch in _batches(spec, data, preprocessing, wanted, size):
             parts = pool(batch)
             file.write(torch.cat(parts, dim=1).numpy().tobytes())
@@ -110,10 +139,14 @@ def fit_ridge_member(
         learning, scored = folds[images] != NOT_LEARNED, unseen & ~reported
         regression = RidgeRegression(features, widths, targets[images], np.flatnonzero(learning))
         head = stricter = regression.fit(folds[images], scored)
-        if not (data.has_val or any(sample.group for sample in data.dataset.samples)):
+        if not (data.has_val or data.dataset.is_grouped):
             rows, clusters = np.flatnonzero(learning[: len(plain)]), folds.copy()
             clusters[images[rows]] = cluster_folds(regression.sketch(rows), targets[images[rows]])
             stricter = regression.fit(clusters[images], scored, [head.penalty])
+        usual = np.isin(images[: len(plain)], data.detector_images(frozen=spec.is_frozen))
+        detector = data.fit_detector(
+            images[: len(plain)][usual], np.array(features[: len(usual)][usual])
+        )
         del features, regression
 
     answers, strict_answers = np.zeros((2, len(targets), classes))
@@ -122,7 +155,7 @@ def fit_ridge_member(
     network = PooledNetwork(find_stages(pool.network), head.weights, head.bias)
     learned = np.unique(images[learning])
     views = round((done - unlearned) / len(learnable), 6)
-    return RidgeMember(network, answers, strict_answers, learned, views, head.penalty)
+    return RidgeMember(network, answers, strict_answers, learned, views, head.penalty, detector)
 
 
 def _in_order(data: TrainingData) -> tuple[Indices, Indices]:
@@ -132,7 +165,7 @@ def _in_order(data: TrainingData) -> tuple[Indices, Indices]:
     return plain, plain[data.dataset.folds[plain] != NOT_LEARNED]
 
 
-def _batch_size(preprocessing: Preprocessing, hardware: Hardware) -> int:
+def batch_size(preprocessing: Preprocessing, hardware: Hardware) -> int:
     fitting = _CPU_BATCH_PIXELS // (preprocessing.height * preprocessing.width)
     return _GPU_BATCH if hardware.device == "cuda" else min(max(1, fitting), _GPU_BATCH)
 

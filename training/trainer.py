@@ -6,20 +6,20 @@ import math
 import shutil
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, replace
-from importlib.metadata import version
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from safetensors.torch import load_file
-from torch import nn
+from torch import Tensor, nn
 
 from polyvote.common.arrays import Indices, Probabilities
 from polyvote.common.files import hash_bytes, hash_file
 from polyvote.ensembling.metrics import log_loss
 from polyvote.exchange.onnx_check import Embedded
 from polyvote.images.preprocessing import Preprocessing
+from polyvote.models.detector import Detector
 from polyvote.models.manifest import Member
 from polyvote.models.provenance import answer_list, hash_list
 from polyvote.training.augmentations import find_augmentation
@@ -35,11 +35,11 @@ from polyvote.training.networks.freezing import CachedFrozenStages
 from polyvote.training.networks.pooling import find_stages
 from polyvote.training.perturbations import add_kernel_noise, perturb, search_sigma
 from polyvote.training.recipes import ORIGINAL_PEP, NetworkSpec, Settings
-from polyvote.training.ridge_member import FeaturePool, fit_ridge_member
+from polyvote.training.ridge_member import FeaturePool, fit_ridge_member, frozen_name
 
 _SIGMA_SEARCH_COPIES = 5
 _LR_FACTORS_TO_TRY = 1, 0.3, 0.1
-_FEATURE_BYTES, _MAP_BYTES = 2 << 30, 8 << 30
+_MAP_BYTES = 8 << 30
 _FEW_IMAGES = 250
 _CACHED_STRIDE = 8  # earlier maps are larger, and cheaper to compute
 
@@ -98,7 +98,9 @@ class Trainer:
         details |= {"epochs": round(result.epochs, 2), "steps": result.steps}
         details["augmentation"] = settings.augmentation
         if settings.head == "ridge":
-            pool = self._feature_pool(spec, network)
+            pool = FeaturePool.of(
+                network, settings, self.backbones[settings], self.hardware, self._home
+            )
             seconds = task.duration.seconds if spec.is_frozen else math.inf
             fitted = fit_ridge_member(
                 spec,
@@ -109,14 +111,15 @@ class Trainer:
                 self.checkpoints.folder,
                 on_step if spec.is_frozen else lambda _: None,
             )
-            network, answers, strict, learned, details["views"], details["penalty"] = fitted
+            network, answers, strict, learned, details["views"], details["penalty"], detector = (
+                fitted
+            )
             if spec.is_frozen:
                 result = FitResult(0, pool.seconds, images=pool.images)
         else:
             learned = data.parts["train"]
             answers = strict = np.zeros((len(data.dataset), len(data.dataset.labels)))
-            held_out = self._loader(settings, data.held_out)
-            answers[data.held_out] = predict(network, held_out, settings)
+            answers[data.held_out], detector = self._score(network, settings)
         if task.copy_perturbations:
             self.checkpoints.save_weights(self.key(spec), network.state_dict())
         if ORIGINAL_PEP in task.copy_perturbations:
@@ -133,24 +136,33 @@ class Trainer:
             fallback=self.hardware.fallback,
         )
         trained = TrainedNetwork(
-            summary, answers[data.held_out], answers[data.parts["train"]], strict[data.compared]
+            summary,
+            answers[data.held_out],
+            answers[data.parts["train"]],
+            strict[data.compared],
+            np.frombuffer(detector.to_bytes() if detector else b"", np.uint8),
         )
         self.checkpoints.save(self.key(spec), trained)
         return trained
 
-    def _feature_pool(self, spec: NetworkSpec, network: nn.Module) -> FeaturePool:
-        cache = None
-        if self._home and spec.is_frozen:
-            cache = FeatureCache(self._home / "cache" / "features.db", _FEATURE_BYTES)
-        hardware = self.hardware
-        if hardware.precision == "fp16":  # in which a ConvNeXt's largest features may overflow
-            hardware = replace(hardware, precision="fp32")
-        return FeaturePool(network, hardware, cache, self._frozen_name(spec.settings))
+    def _score(self, network: Any, settings: Settings) -> tuple[Probabilities, Detector | None]:
+        """Its answers on the held-out images. The same pass gives the detector its features."""
+        held_out, usual = self.data.held_out, self.data.detector_images(frozen=False)
+        if not isinstance(head := network.get_classifier(), nn.Linear):
+            return predict(network, self._loader(settings, held_out), settings), None
+        images, seen = np.concatenate([held_out, usual[~np.isin(usual, held_out)]]), []
+        wanted, start = np.isin(images, usual), 0
 
-    def _frozen_name(self, settings: Settings) -> str:
-        """The same exactly when the frozen layers make the same of an input."""
-        start = settings.architecture, self.backbones[settings].weights_hash, settings.frozen_stride
-        return repr((start, self.hardware, version("polyvote"), version("timm")))
+        def keep(_: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+            nonlocal start
+            batch = inputs[0].flatten(1).cpu().numpy()
+            seen.append(batch[wanted[start : (start := start + len(batch))]])
+
+        with head.register_forward_pre_hook(keep):
+            answers = predict(network, self._loader(settings, images), settings)
+        return answers[: len(held_out)], self.data.fit_detector(
+            images[wanted], np.concatenate(seen)
+        )
 
     def _with_cached_stages(self, network: nn.Module, settings: Settings) -> nn.Module:
         """Where that saves time. A GPU computes the stages faster than a disk can read them."""
@@ -161,7 +173,7 @@ class Trainer:
         (folder := self.checkpoints.folder).mkdir(parents=True, exist_ok=True)
         room = min(_MAP_BYTES, shutil.disk_usage(folder).free // 4)
         cache = FeatureCache(folder / MAPS_FILE, room)
-        name = self._frozen_name(settings)
+        name = frozen_name(settings, self.backbones[settings], self.hardware)
         return CachedFrozenStages(network, settings.frozen_stride, cache, name)
 
     def _fit(

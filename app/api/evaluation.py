@@ -160,7 +160,8 @@ def _score(name: str, listing: "Listing", options: EvaluateOptions) -> tuple["En
             "This version does not list the images that it was tuned and calibrated on. Those of "
             "`train` are left out, but any that `optimize` was given may make the figures too good."
         )
-    if any(sample.group for sample in found.samples) and not bundle.groups:
+    known = used.learned.groups | used.fitted.groups
+    if any(sample.group for sample in found.samples) and not known:
         say(
             "This copy of the version lacks its training groups' names. A group is left out only "
             "if these images include one that it used; any other makes the figures too good."

@@ -41,7 +41,7 @@ class TrainResult:
 
     @property
     def metrics(self) -> dict["MeasuredOn", "Metrics"]:
-        """`check`; `cross_validation` if a member is frozen; and `test` if the data has one."""
+        """`check`, `test` if the data has one, and the cross-validations if a member is frozen."""
         return self.manifest.metrics
 
     def _headline(self) -> str:

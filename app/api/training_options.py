@@ -68,15 +68,14 @@ class RecipeOverrides:
 class FileOptions:
     exclude: list[str] | None = setting(
         None,
-        "Leave out the files or folders that match, as in '*_overlay.*'. Once for each.",
+        "Leave out the files or folders that match, as in '*_thumb.*'. Once for each.",
         metavar="GLOB",
         envvar=None,
     )
 
 
 @dataclass(frozen=True, kw_only=True)
-class DataOptions(FileOptions):
-    skip_bad: bool = setting(False, "Leave out what the data check objects to.")
+class ReadingOptions(FileOptions):
     channels: Sequence[int] | None = setting(
         None,
         "The channels to read, from 0: one to three, as in 0,2.",
@@ -101,6 +100,11 @@ class DataOptions(FileOptions):
             return Reading(
                 channels=self.channels, stack=self.stack, intensity_range=self.intensity_range
             )
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataOptions(ReadingOptions):
+    skip_bad: bool = setting(False, "Leave out what the data check objects to.")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from polyvote.app.cli import (
+    audit,
     compare,
     demo,
     ensembles,
@@ -29,6 +30,7 @@ cli = typer.Typer(
     rich_markup_mode=None,
 )
 COMMANDS: dict[str, Callable[..., None]] = {
+    "audit": audit.audit,
     "train": train.train,
     "serve": serve.serve,
     "predict": predict.predict,

@@ -60,9 +60,11 @@ def with_flags(command: Callable[..., None]) -> Callable[..., None]:
 
 
 def _flag(field: dataclasses.Field[Any]) -> inspect.Parameter:
-    # A switch that is off by default needs no --no- form.
-    names = [f"--{field.name.replace('_', '-')}"] if field.default is False else []
     settings = {"envvar": f"POLYVOTE_{field.name.upper()}", **field.metadata}
+    short = [settings.pop("short")] if "short" in settings else []
+    # A switch that is off by default needs no --no- form.
+    named = short or field.default is False
+    names = [f"--{field.name.replace('_', '-')}", *short] if named else []
     settings.pop("schema", None)
     if settings.pop("json_only", False):
         settings["help"] += " Only with --json."

@@ -36,8 +36,11 @@ def print_metrics(subject: str, metrics: "Metrics") -> None:
 def print_figures(manifest: "Manifest") -> None:
     from polyvote.ensembling.metrics import TITLES
 
+    detailed = {"test", next(iter(manifest.metrics), None)}  # the first covers the most images
     for part, metrics in manifest.metrics.items():
-        print_metrics(TITLES[part], metrics)
+        print(f"{TITLES[part]}: {metrics if part in detailed else metrics.summary()}")
+    if manifest.scope_note:
+        print(manifest.scope_note)
     if note := manifest.operating_point_note:
         print(note)
 

@@ -40,12 +40,13 @@ def predict(
     ensemble, _ = open_version(version, loading, options)
     postprocessor = Postprocessor(ensemble.manifest, options)
     with ensemble:
-        stopwatch, timing, failed, total = Stopwatch(), Timing(), 0, 0
+        stopwatch, timing, failed, total, unfamiliar = Stopwatch(), Timing(), 0, 0, 0
 
         def results() -> Iterator["Prediction | Failure"]:
-            nonlocal failed, total
+            nonlocal failed, total, unfamiliar
             for result in ensemble.stream(images, options, timing):
                 failed, total = failed + isinstance(result, Failure), total + 1
+                unfamiliar += not isinstance(result, Failure) and bool(result.unfamiliar)
                 yield result
 
         if as_json:
@@ -67,6 +68,11 @@ def predict(
             )
         else:
             _print_lines(results())
+    if unfamiliar:
+        say(
+            f"{unfamiliar:,} of {total:,} images are unlike the training images, so do not trust "
+            "their answers. --csv and --json mark them as `unfamiliar`."
+        )
     if failed:
         say(f"{failed:,} of {total:,} files could not be classified.")
     if failed == total:

@@ -1,21 +1,37 @@
-"""One self-contained HTML page on how well ensembles do."""
+"""Self-contained HTML pages: on how well ensembles do, and on a data set's flaws."""
 
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import jinja2
 
-from polyvote.app.reports.findings import Findings
+from polyvote.app.reports.findings import Findings, picture, short_path
 from polyvote.evaluation.results import ReportData
+from polyvote.images import Reading
 
 if TYPE_CHECKING:
+    from polyvote.training.audit.results import Audit
     from polyvote.training.comparison import Comparison
+    from polyvote.training.datasets import Listing
 
 
 def write_report(
     evidence: Sequence[ReportData], path: Path, comparison: "Comparison | None" = None
 ) -> None:
+    sections = [Findings(each) for each in evidence]
+    _write("report.html", path, sections=sections, comparison=comparison)
+
+
+def write_audit_report(audit: "Audit", listing: "Listing", reading: Reading, path: Path) -> None:
+    labels = {str(sample.path): sample.label for sample in listing.samples}
+    _write(
+        "audit.html", path, audit=audit, labels=labels, picture=partial(picture, reading=reading)
+    )
+
+
+def _write(template: str, path: Path, **values: object) -> None:
     templates = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent),
         autoescape=True,
@@ -24,7 +40,5 @@ def write_report(
         lstrip_blocks=True,
     )
     templates.filters["percent"] = "{:.1%}".format
-    page = templates.get_template("report.html").render(
-        sections=[Findings(each) for each in evidence], comparison=comparison
-    )
-    path.write_text(page, "utf-8", errors="replace")
+    templates.filters["short"] = short_path
+    path.write_text(templates.get_template(template).render(values), "utf-8", errors="replace")

@@ -1,6 +1,7 @@
 """The figures of a report, worked out from an ensemble's answers."""
 
 import contextlib
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +12,7 @@ from polyvote.ensembling.calibration import entropy
 from polyvote.ensembling.class_metrics import ClassMetrics, wilson_interval
 from polyvote.ensembling.metrics import cumulative_accuracy, errors_caught, log_loss, measure
 from polyvote.evaluation.results import ReportData
+from polyvote.images import Reading
 from polyvote.images.inputs import data_url, read_file
 from polyvote.images.preprocessing import Preprocessing
 
@@ -33,6 +35,18 @@ class Suspect(NamedTuple):
     given: str
     predicted: str
     confidence: float
+
+
+def picture(path: Path | str, reading: Reading) -> str | None:
+    with contextlib.suppress(ImageError):  # it may have gone since
+        preprocessing = Preprocessing(height=160, width=160, reading=reading)
+        return data_url(preprocessing.decode(read_file(Path(path))))
+    return None
+
+
+def short_path(path: Path | str) -> str:
+    """A report is handed around, and need not show where its maker keeps things."""
+    return "/".join(Path(path).parts[-2:])
 
 
 def _share(hits: NDArray[np.bool_]) -> Share | None:
@@ -102,13 +116,10 @@ class Findings:
             self._probabilities[range(len(self._truth)), self._truth],
         )
         ranked = [index for index in np.argsort(believed, kind="stable") if not self._right[index]]
-        preprocessing, found = Preprocessing(height=160, width=160, reading=evidence.reading), []
+        found = []
         for index in ranked[:_MOST_SUSPECTS]:
-            path, picture = evidence.paths[index], None
-            with contextlib.suppress(ImageError):  # it may have gone since
-                picture = data_url(preprocessing.decode(read_file(path)))
+            path = evidence.paths[index]
             given, predicted = (evidence.labels[c[index]] for c in (self._truth, self._winners))
-            # A report is handed around, and need not show where its maker keeps things.
-            shown = "/".join(path.parts[-2:])
-            found.append(Suspect(shown, picture, given, predicted, self._confidence[index]))
+            shown = short_path(path), picture(path, evidence.reading)
+            found.append(Suspect(*shown, given, predicted, self._confidence[index]))
         return found

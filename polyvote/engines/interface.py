@@ -69,7 +69,8 @@ class MemberSpec:
     name: str
     path: Path
     preprocessing: Preprocessing
-    classes: int
+    outputs: int
+    """For each image: a value for each class, and then any features."""
     rank: int = 0
     """Its position in the order of adaptive mode."""
     cache: Path | None = None

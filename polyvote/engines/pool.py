@@ -4,9 +4,12 @@ import math
 import statistics
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from itertools import product
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
 import numpy as np
@@ -28,11 +31,17 @@ _INLINE_BELOW_MS = 0.15
 class Outputs(NamedTuple):
     probabilities: Probabilities  # [members, images, classes], in the manifest's order of labels
     member_ms: list[float]  # the time that each member spent in its engine
+    features: Floats | None = None  # [images, features], of the member that was named for them
 
 
 class MemberPool:
-    def __init__(self, bundle: Bundle, plan: Plan, cache: Path | None = None) -> None:
-        """An engine may keep compiled members in the folder `cache`."""
+    def __init__(
+        self, bundle: Bundle, plan: Plan, cache: Path | None = None, features_of: int | None = None
+    ) -> None:
+        """An engine may keep compiled members in the folder `cache`.
+
+        The member `features_of` votes on every image, and also gives what its last layer reads.
+        """
         manifest = bundle.manifest
         self._members, self._early_exit = manifest.members, manifest.early_exit_rule
         self._classes = len(manifest.labels)
@@ -51,7 +60,19 @@ class MemberPool:
             )
             position = {label: column for column, label in enumerate(member.labels)}
             self._columns.append(np.array([position[label] for label in manifest.labels]))
-        self._session = ENGINES[plan.engine, plan.device].create_session(specs, plan)
+        self._features_of, self.feature_count = features_of, 0
+        with ExitStack() as stack:
+            if features_of is not None:
+                from polyvote.models.features import write_with_features  # onnx is slow to import
+
+                spec = specs[features_of]
+                copy = Path(stack.enter_context(TemporaryDirectory()), "member.onnx")
+                self.feature_count = write_with_features(spec.path, copy)
+                compiled, width = spec.cache and spec.cache / "features", self.feature_count
+                specs[features_of] = replace(
+                    spec, path=copy, outputs=spec.outputs + width, cache=compiled
+                )
+            self._session = ENGINES[plan.engine, plan.device].create_session(specs, plan)
         self.batch_size = self._session.batch_size
         self._executor = ThreadPoolExecutor(plan.workers, "member")
         self._call_ms = math.inf  # the median of the last batch
@@ -69,12 +90,15 @@ class MemberPool:
             for index, preprocessing in enumerate(self.preprocessings)
         }
         probabilities = np.zeros((len(all_members), len(images), self._classes))
+        features = np.zeros((len(images), self.feature_count), np.float32)
         timings: list[tuple[int, float]] = []
 
         def run_members(members: Sequence[int], rows: slice | Indices) -> None:
             try:
                 outputs = session.run(members, {key: batch[rows] for key, batch in inputs.items()})
                 for index, (values, spent_ms) in zip(members, outputs, strict=True):
+                    if index == self._features_of:
+                        values, features[rows] = np.hsplit(values, [self._classes])
                     probabilities[index, rows] = self._probabilities(index, values)
                     timings.append((index, spent_ms))
             except Exception as error:  # the engines' errors share no narrower base
@@ -105,7 +129,7 @@ class MemberPool:
         for index, spent_ms in timings:
             member_ms[index] += spent_ms
         self._call_ms = statistics.median(spent_ms for _, spent_ms in timings)
-        return Outputs(probabilities, member_ms)
+        return Outputs(probabilities, member_ms, features if self.feature_count else None)
 
     def _execute(self, jobs: Sequence[Callable[[], None]]) -> None:
         if self._call_ms < _INLINE_BELOW_MS and not self._session.groups_members:

@@ -1,10 +1,13 @@
 """Makes fused probabilities mean what they say, and turns them into conformal prediction sets."""
 
+import functools
 import math
+from collections import defaultdict
+from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import PositiveFloat
+from pydantic import NonNegativeInt, PositiveFloat
 
 from polyvote.common.arrays import Indices, Probabilities
 from polyvote.common.options import Mode
@@ -24,14 +27,37 @@ class Calibration(Record):
     temperature: PositiveFloat
     truths: tuple[float, ...]
     """The calibrated probability of the right class on each check image, from the lowest."""
+    truth_classes: tuple[NonNegativeInt, ...] = ()
+    """The class of each of those images. Versions from before release 0.5.0 have none."""
 
     def apply(self, fused: Probabilities) -> Probabilities:
         return _tempered(fused, self.temperature)
 
     def threshold(self, coverage: float) -> float | None:
         """The least probability that a set admits. None if the check split is too small."""
-        may_miss = math.floor((len(self.truths) + 1) * (1 - coverage) + 1e-9)
-        return self.truths[min(may_miss, len(self.truths)) - 1] if may_miss else None
+        return _conformal_threshold(self.truths, coverage)
+
+    def class_thresholds(self, coverage: float, classes: int) -> Probabilities | None:
+        """A threshold of its own for each class that has enough check images."""
+        if (shared := self.threshold(coverage)) is None:
+            return None
+        own = [_conformal_threshold(self._by_class.get(n, ()), coverage) for n in range(classes)]
+        # The shared threshold holds for all classes together, so it holds only if none is stricter.
+        strictest = shared if None in own else 1
+        return np.array([shared if each is None else min(each, strictest) for each in own])
+
+    @functools.cached_property
+    def _by_class(self) -> dict[int, list[float]]:
+        """Kept, since every request asks."""
+        found = defaultdict(list)
+        for target, truth in zip(self.truth_classes, self.truths, strict=False):
+            found[target].append(truth)
+        return found
+
+
+def _conformal_threshold(truths: Sequence[float], coverage: float) -> float | None:
+    may_miss = math.floor((len(truths) + 1) * (1 - coverage) + 1e-9)
+    return truths[min(may_miss, len(truths)) - 1] if may_miss else None
 
 
 def fit_calibration(
@@ -44,12 +70,14 @@ def fit_calibration(
     temperature = _best_temperature(*tuning)
     fused, targets = check[0][:MOST_CHECK_IMAGES], check[1][:MOST_CHECK_IMAGES]
     truths = _tempered(fused, temperature)[np.arange(len(targets)), targets]
-    return Calibration(rule=rule, mode=mode, temperature=temperature, truths=tuple(sorted(truths)))
+    order = np.argsort(truths, kind="stable")
+    ranked = {"truths": truths[order].tolist(), "truth_classes": targets[order].tolist()}
+    return Calibration(rule=rule, mode=mode, temperature=temperature, **ranked)
 
 
-def prediction_sets(fused: Fused, threshold: float) -> NDArray[np.bool_]:
-    """[images, classes]: the labels that are as probable as the threshold, and the answer's own."""
-    admitted = fused.probabilities >= threshold
+def prediction_sets(fused: Fused, thresholds: Probabilities) -> NDArray[np.bool_]:
+    """[images, classes]: the labels that reach their threshold, and the answer's own."""
+    admitted = fused.probabilities >= thresholds
     admitted[np.arange(len(admitted)), fused.winners] = True
     return admitted
 

@@ -28,9 +28,10 @@ _SHUFFLES = 1999
 _SIGNIFICANCE = 0.05
 _SHOWN_CLASSES = 20
 
-MeasuredOn = Literal["cross_validation", "check", "test"]
+MeasuredOn = Literal["cross_validation", "look_alikes_apart", "check", "test"]
 TITLES: dict[MeasuredOn, str] = {
     "cross_validation": "Cross-validation",
+    "look_alikes_apart": "Cross-validation with look-alikes left out together",
     "check": "The check split",
     "test": "The test split",
 }

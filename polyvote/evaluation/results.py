@@ -55,6 +55,8 @@ class Evaluation(Metrics):
     errors_caught: float | None
     """The share of the errors that lie among the least certain tenth of the images."""
     errors_caught_by_members: list[float | None]
+    unfamiliar: int | None
+    """How many are unlike the training images. Null if the version cannot tell."""
     runtime: Runtime
     left_out: int
     """Images that the version learned or was fitted from, and the rest of their groups."""
@@ -77,6 +79,8 @@ class Evaluation(Metrics):
             )
         if self.errors_caught is not None:
             yield f"The least certain tenth held {self.errors_caught:.0%} of the errors."
+        if self.unfamiliar:
+            yield f"{self.unfamiliar:,} of the images are unlike the training images."
         if self.mode == "adaptive":
             yield f"In adaptive mode, {self.mean_voters:.2f} members voted on an average image."
         if self.against:
@@ -98,8 +102,8 @@ def evaluate(
         voted := manifest.mask_skipped(scores.members, options.mode, options.fusion)
     )
     sets = None
-    if postprocessor.threshold is not None:
-        admitted = prediction_sets(fused, postprocessor.threshold)
+    if postprocessor.thresholds is not None:
+        admitted = prediction_sets(fused, postprocessor.thresholds)
         held, size = admitted[range(len(targets)), targets].mean(), admitted.sum(axis=1).mean()
         sets = Sets(asked=options.coverage, coverage=held, mean_size=size)
     alone = [errors_caught(entropy(own), own.argmax(axis=1) == targets) for own in scores.members]
@@ -113,6 +117,7 @@ def evaluate(
         prediction_sets=sets,
         errors_caught=errors_caught(entropy(fused.probabilities), fused.winners == targets),
         errors_caught_by_members=alone,
+        unfamiliar=scores.unfamiliar.count(True) if manifest.detector else None,
         runtime=ensemble.runtime,
         left_out=sum(left_out.values()),
         left_out_by_reason=left_out,

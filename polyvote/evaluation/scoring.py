@@ -9,14 +9,17 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from polyvote.common.arrays import Indices, Probabilities
+from polyvote.common.arrays import Indices, Pixels, Probabilities
 from polyvote.common.errors import DataError, ImageError, PolyvoteError
 from polyvote.common.files import hash_bytes, hash_pixels
 from polyvote.common.options import PredictOptions
 from polyvote.images.inputs import read_file
+from polyvote.images.near_duplicates import HashIndex, thumbnail
 from polyvote.inference.ensemble import Ensemble
 from polyvote.inference.pipeline import Item
 from polyvote.inference.replies import Failure, Problem, Timing
+
+NEAR_DUPLICATE = "near_duplicate"
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,7 @@ class Scores:
     targets: Indices
     positions: Sequence[int]  # among the files that were given
     hashes: Sequence[tuple[str, str]]  # of the file, and of its pixels
+    unfamiliar: Sequence[bool | None]
     left_out: Mapping[int, str]  # the reason, by position
     failures: tuple[Failure, ...]
     costs_ms: NDArray[np.float64]  # each member's time for an image, with the machine kept busy
@@ -38,6 +42,7 @@ class Scores:
             targets=self.targets[rows],
             positions=[self.positions[row] for row in rows],
             hashes=[self.hashes[row] for row in rows],
+            unfamiliar=[self.unfamiliar[row] for row in rows],
         )
 
 
@@ -49,15 +54,17 @@ def score(
     on_progress: Callable[[int, int], None],
     most: float = math.inf,
     exempt: Collection[str] = (),
+    looks: Collection[str] = (),
 ) -> Scores:
     """`used` has the reason to leave an image out, by its hash, unless its file's is `exempt`.
 
-    It stops near `most` images.
+    So are near-duplicates of the perceptual hashes `looks`. It stops near `most` images.
     """
     ensemble.manifest.choose_mode(options.mode, options.fusion)
     column = match_labels({label for _, label in labelled}, ensemble.manifest.labels)
     hashes: dict[int, tuple[str, str]] = {}
     reasons: dict[int, str] = {}
+    index = HashIndex(sorted(looks))
 
     def decode(position: int) -> Item:
         """An image is left out by its pixels too, since it may have been used in another file."""
@@ -76,9 +83,12 @@ def score(
             hashes[position] = found[0], found[1]
         if known := [each for each in found if each in barred]:
             reasons[position], item.inputs = used[known[0]], ()
+        elif looks and item.inputs and found[0] not in exempt and _is_copy(item.inputs[0], index):
+            reasons[position], item.inputs = NEAR_DUPLICATE, ()
         return item
 
     scored: dict[int, Probabilities] = {}
+    unfamiliar: list[bool | None] = []
     left_out: dict[int, str] = {}
     failures, timing, done = [], Timing(), 0
     with closing(ensemble.pipeline.stream(range(len(labelled)), decode, "full")) as batches:
@@ -91,6 +101,7 @@ def score(
                     failures.append(Failure(filename=item.filename, error=Problem.of(item.output)))
                 else:
                     scored[position] = item.output
+                    unfamiliar.append(item.unfamiliar)
             done += len(items)
             on_progress(done, len(labelled))
             if len(scored) >= most:
@@ -104,10 +115,15 @@ def score(
         targets=np.array([column[labelled[position][1]] for position in scored]),
         positions=list(scored),
         hashes=[hashes[position] for position in scored],
+        unfamiliar=unfamiliar,
         left_out=left_out,
         failures=tuple(failures),
         costs_ms=busy_ms / max(1, len(scored)) / at_once,
     )
+
+
+def _is_copy(pixels: Pixels, index: HashIndex) -> bool:
+    return (small := thumbnail(pixels)) is not None and len(index.matches(small)) > 0
 
 
 def match_labels(found: set[str], known: Sequence[str]) -> dict[str, int]:

@@ -20,10 +20,13 @@ _PROBES, _VARIANT = _PRIVATE / "probes.npy", _PRIVATE / "int8.json"
 def _layout(manifest: Manifest, variant: Variant | None) -> dict[Path, str]:
     """Each file's place in the folder, and its hash."""
     members = manifest.members
-    lists = manifest.digests - {member.sha256 for member in members}
+    models = {Path("members", f"{member.name}.onnx"): member.sha256 for member in members}
+    if manifest.detector:
+        models[Path("detector.npy")] = manifest.detector.sha256
+    lists = manifest.digests - set(models.values())
     private = filter(None, {manifest.groups, *(variant.digests if variant else ())})
     return (
-        {Path("members", f"{member.name}.onnx"): member.sha256 for member in members}
+        models
         | {Path("learned", f"{digest[:16]}.txt"): digest for digest in lists}
         | {_PRIVATE / digest: digest for digest in private}
     )

@@ -64,8 +64,7 @@ def _paragraphs(manifest: Manifest, using: str) -> Iterator[str]:
     ]
     header = "Split", "Images", "Accuracy", "95% interval", "Log loss"
     yield _table(header, rows) if rows else "Nothing has been measured for this version."
-    if note := manifest.operating_point_note:
-        yield _text(note)
+    yield from map(_text, filter(None, (manifest.scope_note, manifest.operating_point_note)))
     for part, found in manifest.metrics.items():
         if found.classes:
             yield f"### {TITLES[part]}, by class"
@@ -73,9 +72,11 @@ def _paragraphs(manifest: Manifest, using: str) -> Iterator[str]:
             yield _table(CLASS_COLUMNS, rows_by_class)
             yield " ".join(["Brackets hold 95% intervals.", *map(_text, found.class_notes())])
     yield "## Limits"
+    flagged = "is marked `unfamiliar`" if manifest.detector else "is not told from the others"
     yield (
         "Any figures hold for images like those that it was measured on: another camera, site or "
         "patient can lower them. Every image gets one of the labels, even if none fits. "
+        f"One that is quite unlike the training images {flagged}. "
         "The licences of the starting weights and of the training images may still apply."
     )
 

@@ -98,6 +98,7 @@ def merge(bundle: Bundle) -> onnx.ModelProto:
 
 def _as_merged(manifest: Manifest) -> Manifest:
     """What was measured in adaptive mode says nothing of all the members together."""
+    manifest = manifest.model_copy(update={"detector": None})
     if manifest.mode == "full":
         return manifest
     return manifest.model_copy(update={"mode": "full", "metrics": {}})

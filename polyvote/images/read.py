@@ -51,6 +51,13 @@ def measure_intensity(data: bytes, reading: Reading) -> Intensities | None:
         return find_intensities(raster.project(reading), raster.kind)
 
 
+def describe_file(data: bytes, reading: Reading) -> tuple[str, Size]:
+    """Its format and its size, from the header alone, or `ImageError`."""
+    with _open(data, reading, MAX_PIXELS) as decoder:
+        name = next(each.name for each in _FORMATS if each.signature.match(data))
+        return name, (decoder.header.width, decoder.header.height)
+
+
 def read_picture(
     data: bytes,
     reading: Reading,

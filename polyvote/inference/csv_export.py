@@ -26,7 +26,7 @@ def write_csv(
     last = {"ensemble": ensemble, "precision": precision}
     columns = ["filename", "label", "confidence", "agreement", "error"]
     columns += [f"p({label})" for label in labels]
-    columns += ["entropy", "needs_review", "prediction_set", *last, "review_reasons"]
+    columns += ["entropy", "needs_review", "prediction_set", *last, "unfamiliar", "review_reasons"]
     # Text is quoted, so that it stays one cell where a spreadsheet splits at semicolons.
     writer = csv.DictWriter(
         file, columns, extrasaction="ignore", quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n"
@@ -53,6 +53,7 @@ def _cells(result: Prediction | Failure) -> dict[str, str | float]:
         **{f"p({label})": share for label, share in result.probabilities.items()},
         "entropy": result.uncertainty.entropy,
         "needs_review": "yes" if result.needs_review else "no",
+        "unfamiliar": {True: "yes", False: "no", None: ""}[result.unfamiliar],
         "review_reasons": " ".join(result.review_reasons),
         "prediction_set": " | ".join(result.prediction_set or ()),
     }

@@ -26,6 +26,7 @@ from polyvote.images.inputs import ImageSource, listed, name_of
 from polyvote.inference.pipeline import Item, Pipeline
 from polyvote.inference.postprocessing import Postprocessor
 from polyvote.inference.replies import Failure, Prediction, Predictions, Runtime, Timing, html_table
+from polyvote.models.detector import Detector
 from polyvote.models.gate import synthetic_probes
 from polyvote.models.manifest import Bundle
 
@@ -44,10 +45,14 @@ class Ensemble:
         # Only a registry knows when a member is gone, and its compiled copies can go too.
         cache = compiled_folder(home) if home else None
 
+        stored = self.manifest.detector
+        detector = Detector.read(bundle.files[stored.sha256]) if stored else None
+        features_of = self.manifest.first_voter if stored else None
+
         def load(*, refresh: bool) -> MemberPool:
             self.selection = select_plan(bundle, options, find_home(home), cache, refresh=refresh)
             bundle.verify_variant(self.selection.plan.precision, probes=False)
-            return MemberPool(bundle, self.selection.plan, cache)
+            return MemberPool(bundle, self.selection.plan, cache, features_of)
 
         try:
             self._pool = load(refresh=False)
@@ -59,7 +64,10 @@ class Ensemble:
             bundle = dataclasses.replace(bundle, variants={})
             self._pool = load(refresh=False)
             self.selection = self.selection.model_copy(update={"reason": str(error)})
-        self.pipeline = Pipeline(self._pool, self.manifest.member_names)
+        if detector and detector.mean.shape != (self._pool.feature_count,):
+            self._pool.close()
+            raise DamagedFileError("the detector of unfamiliar images was made for another member")
+        self.pipeline = Pipeline(self._pool, self.manifest.member_names, detector)
         self.runtime = Runtime.model_validate(self.selection.plan, from_attributes=True)
 
     @classmethod

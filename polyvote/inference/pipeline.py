@@ -23,6 +23,7 @@ from polyvote.engines.pool import MemberPool, Prepared
 from polyvote.images import read_image
 from polyvote.images.inputs import EncodedArray, ImageSource, check_array, read_file
 from polyvote.inference.replies import Timing
+from polyvote.models.detector import Detector
 
 Source = TypeVar("Source")
 
@@ -39,14 +40,17 @@ class Item:
     filename: str
     inputs: Prepared = ()
     output: Output = _NOT_RUN
+    unfamiliar: bool | None = None
     decode_ms: float = 0.0
 
 
 class Pipeline:
     """Safe to share between threads. A bad image keeps its place, and harms no other."""
 
-    def __init__(self, pool: MemberPool, member_names: Sequence[str]) -> None:
-        self._pool, self._member_names = pool, member_names
+    def __init__(
+        self, pool: MemberPool, member_names: Sequence[str], detector: Detector | None
+    ) -> None:
+        self._pool, self._member_names, self._detector = pool, member_names, detector
         self.batch_size = pool.batch_size
         self.input_pixels = sum(each.height * each.width for each in pool.preprocessings)
 
@@ -121,6 +125,9 @@ class Pipeline:
             return
         timing.inference += stopwatch.ms
         timing.add_members(self._member_names, outputs.member_ms)
+        if self._detector and outputs.features is not None:
+            for item, score in zip(items, self._detector.scores(outputs.features), strict=True):
+                item.unfamiliar = not score <= 1
         finite = np.isfinite(outputs.probabilities.sum(axis=(0, 2)))
         for index, item in enumerate(items):
             if finite[index]:

@@ -12,7 +12,7 @@ from polyvote.common.options import PredictOptions
 from polyvote.ensembling.calibration import disagreement_share, entropy, prediction_sets
 from polyvote.ensembling.fusion import Fused
 from polyvote.images.inputs import data_url
-from polyvote.inference.pipeline import Item, Output
+from polyvote.inference.pipeline import Item
 from polyvote.inference.replies import (
     CalibrationStatus,
     Failure,
@@ -24,6 +24,8 @@ from polyvote.inference.replies import (
 )
 from polyvote.models.manifest import Manifest
 
+_UNFAMILIAR = "The image is unlike the training images, so its confidence means little."
+
 
 class Postprocessor:
     """Applies a version's fusion and calibration. It refuses options that the version lacks."""
@@ -34,9 +36,11 @@ class Postprocessor:
         self.mode = manifest.choose_mode(options.mode, options.fusion)
         fitted = manifest.calibration_for(self.rule, self.mode)
         self._calibration = fitted if options.calibrate else None
-        self.threshold = (
-            self._calibration.threshold(options.coverage) if self._calibration else None
-        )
+        self.thresholds = None
+        if self._calibration:
+            self.thresholds = self._calibration.class_thresholds(
+                options.coverage, len(manifest.labels)
+            )
 
     @property
     def calibration_status(self) -> CalibrationStatus:
@@ -48,7 +52,7 @@ class Postprocessor:
                 self._manifest.calibration
             )
             note = f"this version has not been calibrated{which}; `polyvote optimize` does that"
-        elif self.threshold is None:
+        elif self.thresholds is None:
             needed = math.ceil(coverage / (1 - coverage) - 1e-9)
             note = f"that coverage needs {needed} check images, and there were {len(fitted.truths)}"
         calibrated = bool(self._calibration)
@@ -67,7 +71,7 @@ class Postprocessor:
     def process(self, items: Sequence[Item], timing: Timing) -> list[Prediction | Failure]:
         """The results of items that have been run, with their previews if those were asked for."""
         stopwatch = Stopwatch()
-        results = self.answer([item.filename for item in items], [item.output for item in items])
+        results = self.answer(items)
         timing.fusion += stopwatch.ms
         if self.options.preview:
             for item, result in zip(items, results, strict=True):
@@ -89,28 +93,26 @@ class Postprocessor:
             timing_ms=timing,
         )
 
-    def answer(
-        self, filenames: Sequence[str], outputs: Sequence[Output]
-    ) -> list[Prediction | Failure]:
-        named = list(zip(filenames, outputs, strict=True))
-        good = [(name, each) for name, each in named if not isinstance(each, PolyvoteError)]
-        predictions = self._predictions(good)
+    def answer(self, items: Sequence[Item]) -> list[Prediction | Failure]:
+        predictions = self._predictions(
+            [i for i in items if not isinstance(i.output, PolyvoteError)]
+        )
         return [
-            Failure(filename=name, error=Problem.of(output))
-            if isinstance(output, PolyvoteError)
+            Failure(filename=item.filename, error=Problem.of(item.output))
+            if isinstance(item.output, PolyvoteError)
             else next(predictions)
-            for name, output in named
+            for item in items
         ]
 
-    def _predictions(self, named: list[tuple[str, Probabilities]]) -> Iterator[Prediction]:
+    def _predictions(self, items: Sequence[Item]) -> Iterator[Prediction]:
         labels, names = self._manifest.labels, self._manifest.member_names
-        members = np.array([own for _, own in named]).swapaxes(0, 1)
+        members = np.array([item.output for item in items]).swapaxes(0, 1)
         fused, top_k = self.fuse(members), self.options.top_k
         choices, confidences = members.argmax(axis=2).T.tolist(), members.max(axis=2).T.tolist()
         entropies = entropy(fused.probabilities).tolist()
         shares = disagreement_share(members).tolist()
-        sets = None if self.threshold is None else prediction_sets(fused, self.threshold)
-        for index, (filename, _) in enumerate(named):
+        sets = None if self.thresholds is None else prediction_sets(fused, self.thresholds)
+        for index, item in enumerate(items):
             row, winner = fused.probabilities[index], fused.winners[index]
             label, confidence, nats = labels[winner], float(row[winner]), entropies[index]
             cast = zip(names, choices[index], confidences[index], strict=True)
@@ -120,11 +122,16 @@ class Postprocessor:
                 shown = {labels[i]: row[i] for i in _likeliest(row, winner, top_k)}
             else:
                 shown = dict(zip(labels, row.tolist(), strict=True))
-            ranked = None if sets is None else _likeliest(row, winner, int(sets[index].sum()))
-            prediction_set = None if ranked is None else [labels[i] for i in ranked]
-            reasons = list(self._review_reasons(row, label, confidence, prediction_set))
+            prediction_set = None
+            if sets is not None:
+                admitted = np.where(sets[index], row, -1)
+                prediction_set = [
+                    labels[i] for i in _likeliest(admitted, winner, sets[index].sum())
+                ]
+            reasons = [_UNFAMILIAR] if item.unfamiliar else []
+            reasons += self._review_reasons(row, label, confidence, prediction_set)
             fields = {
-                "filename": filename,
+                "filename": item.filename,
                 "label": label,
                 "confidence": confidence,
                 "agreement": sum(vote["label"] == label for vote in votes) / len(votes),
@@ -133,6 +140,7 @@ class Postprocessor:
                 "stopped_early": len(votes) < len(names),
                 "uncertainty": {"entropy": nats, "disagreement": nats * shares[index]},
                 "prediction_set": prediction_set,
+                "unfamiliar": item.unfamiliar,
                 "needs_review": bool(reasons),
                 "review_reasons": reasons,
             }

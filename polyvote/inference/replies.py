@@ -60,13 +60,17 @@ class Prediction(BaseModel):
     prediction_set: list[str] | None = Field(
         description="Starts with `label`, and holds the true one at the reply's coverage, if any."
     )
+    unfamiliar: bool | None = Field(
+        None,
+        description="Whether it is unlike the training images, if that is known.",
+    )
     needs_review: bool = Field(description="Whether a person should check this answer.")
     review_reasons: list[str] = Field([], description="Why, in plain words. Empty if not.")
     explanation: Explanation | None = Field(None, exclude_if=operator.not_)
     preview: str | None = Field(None, exclude_if=operator.not_, description="A PNG's data URL.")
 
     def __repr__(self) -> str:
-        review = ", needs review" if self.needs_review else ""
+        review = ", unfamiliar" * bool(self.unfamiliar) + ", needs review" * self.needs_review
         return (
             f"<Prediction {self.filename!r}: {self.label!r} at {self.confidence:.1%}, "
             f"{self._votes_for(self.label)} of {len(self.votes)} votes{review}>"

@@ -31,7 +31,7 @@ def fit_version(
     weights: Weights | None = None,
     sensitivity: Sensitivity | None = None,
 ) -> Manifest:
-    """`parts` has `tuning` and `check`, and may have `cross_validation` and `test`.
+    """`parts` has `tuning` and `check`, and may have others that are only measured on.
 
     Unless they are given, the weights are fitted on the tuning split.
     """

@@ -2,7 +2,7 @@
 
 import unicodedata
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Annotated, Literal, Self, get_args
@@ -78,10 +78,20 @@ class TrainingRecord(Record):
     device: str
     precision: str
     seconds: float
+    grouped: bool | None = None
+    """Whether most images had a group. Versions from before release 0.5.0 do not say."""
     skipped_labels: tuple[str, ...] = ()
     """The data set's classes that were left out, as too small to learn."""
     skipped_files: int = 0
     """How many of its files could not be read."""
+
+
+class StoredDetector(Record):
+    """What tells a version's unfamiliar images."""
+
+    member: Name
+    """The one whose features it reads."""
+    sha256: Digest
 
 
 class Manifest(Record):
@@ -104,13 +114,14 @@ class Manifest(Record):
     other_calibrations: tuple[Calibration, ...] = ()
     """For the rules and the mode that a caller may choose instead of the version's own."""
     operating_point: OperatingPoint | None = None
+    detector: StoredDetector | None = None
     metrics: dict[MeasuredOn, Metrics] = Field(default_factory=dict)
     baseline: Baseline | None = None
     training: TrainingRecord | None = None
     fitted_from: Digest | None = None
     """Of a text file that lists the hashes of the tuning and check images, a line each."""
     groups: Digest | None = None
-    """Of a file that names the groups of the images used. Private, since groups are patients."""
+    """Of a file that has the groups and perceptual hashes of the images used. It is private."""
 
     @classmethod
     def of(cls, name: str, members: Sequence[Member], rule: str = "mean") -> Self:
@@ -143,6 +154,8 @@ class Manifest(Record):
         self.fusion.check_sizes(len(self.members), len(self.labels))
         if self.early_exit and not self.early_exit.suits(len(self.members)):
             raise ValueError("the early exit was fitted for another number of members")
+        if self.detector and self.detector.member != self.members[self.first_voter].name:
+            raise ValueError("the detector of unfamiliar images must read the first member to vote")
         if self.mode == "adaptive" and self.fusion.rule != self.adaptive_rule:
             raise ValueError(_ONE_RULE.format(self.adaptive_rule))
         if (point := self.operating_point) and (
@@ -195,6 +208,18 @@ class Manifest(Record):
         return next((each for each in fitted if each and (each.rule, each.mode) == wanted), None)
 
     @property
+    def scope_note(self) -> str | None:
+        """What the figures from training do and do not cover."""
+        if not (self.training and self.metrics) or self.training.grouped is None:
+            return None
+        if self.training.grouped:
+            return "These figures hold for new groups like yours, not for another camera or site."
+        return (
+            "These figures hold for more images like yours. No groups were given, so if several "
+            "images share a patient or a scene, new ones will do worse."
+        )
+
+    @property
     def operating_point_note(self) -> str | None:
         point, check = self.operating_point, self.metrics.get("check")
         return point.describe(check.classes.get(point.label) if check else None) if point else None
@@ -225,6 +250,11 @@ class Manifest(Record):
         return self.early_exit or EarlyExit.certain(tuple(range(len(self.members))))
 
     @property
+    def first_voter(self) -> int:
+        """The position of the one member that votes on every image in either mode."""
+        return self.early_exit_rule.order[0]
+
+    @property
     def reference(self) -> str:
         return f"{self.name}@{self.version}"
 
@@ -235,7 +265,7 @@ class Manifest(Record):
     @property
     def digests(self) -> set[str]:
         """Of all its files but the private ones."""
-        own = {self.fitted_from} if self.fitted_from else set()
+        own = set(filter(None, (self.fitted_from, self.detector.sha256 if self.detector else None)))
         return own.union(*(member.digests for member in self.members))
 
     @property
@@ -266,10 +296,21 @@ class Bundle:
         replaced = self.variants[precision].files if precision in self.variants else {}
         return replaced.get(member.sha256, member.sha256)
 
+    def with_detector(self, content: bytes, folder: Path) -> "Bundle":
+        """Its file is written in `folder`."""
+        (path := folder / (digest := hash_bytes(content))).write_bytes(content)
+        stored = StoredDetector(
+            member=self.manifest.members[self.manifest.first_voter].name, sha256=digest
+        )
+        manifest = self.manifest.model_copy(update={"detector": stored})
+        return replace(self, manifest=manifest, files={**self.files, digest: path})
+
     def verify(self) -> None:
         """Raise `DamagedFileError`, naming every file that is not what the manifest says."""
         members = reversed(self.manifest.members)
         owners = {digest: f"member {m.name}" for m in members for digest in m.digests}
+        if detector := self.manifest.detector:
+            owners[detector.sha256] = "the detector of unfamiliar images"
         self._verify(owners, "Import a good copy, or train again.")
 
     def verify_provenance(self) -> None:

@@ -9,13 +9,19 @@ import numpy as np
 
 from polyvote.common.arrays import Probabilities
 from polyvote.common.files import hash_bytes
-from polyvote.common.records import Record
+from polyvote.common.records import Digest, Record
 from polyvote.models.manifest import Bundle
+
+_Look = Digest  # a perceptual hash has as many bits
 
 
 class _Groups(Record):
+    """The private part of a provenance."""
+
     learned: tuple[str, ...] = ()
     fitted: tuple[str, ...] = ()
+    learned_looks: tuple[_Look, ...] = ()
+    fitted_looks: tuple[_Look, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -23,9 +29,13 @@ class Used:
     hashes: frozenset[str] = frozenset()
     """Of the images' files, and of their pixels."""
     groups: frozenset[str] = frozenset()
+    looks: frozenset[str] = frozenset()
+    """Perceptual hashes. Private, since a blurred outline of an image can be made from one."""
 
     def __or__(self, other: "Used") -> "Used":
-        return Used(self.hashes | other.hashes, self.groups | other.groups)
+        return Used(
+            self.hashes | other.hashes, self.groups | other.groups, self.looks | other.looks
+        )
 
 
 @dataclass(frozen=True)
@@ -49,8 +59,12 @@ class Provenance:
             groups = _Groups.model_validate_json(bundle.groups.read_bytes())
         learned = listed(*(member.learned_from for member in manifest.members))
         return cls(
-            Used(learned, frozenset(groups.learned)),
-            Used(listed(manifest.fitted_from), frozenset(groups.fitted)),
+            Used(learned, frozenset(groups.learned), frozenset(groups.learned_looks)),
+            Used(
+                listed(manifest.fitted_from),
+                frozenset(groups.fitted),
+                frozenset(groups.fitted_looks),
+            ),
         )
 
     def record(self, bundle: Bundle, folder: Path) -> Bundle:
@@ -63,7 +77,12 @@ class Provenance:
             files[digest].write_bytes(content)
             return digest
 
-        groups = _Groups(learned=sorted(self.learned.groups), fitted=sorted(self.fitted.groups))
+        groups = _Groups(
+            learned=sorted(self.learned.groups),
+            fitted=sorted(self.fitted.groups),
+            learned_looks=sorted(self.learned.looks),
+            fitted_looks=sorted(self.fitted.looks - self.learned.looks),
+        )
         digests = {
             "fitted_from": write(hash_list(self.fitted.hashes)),
             "groups": write(groups.model_dump_json().encode()) if groups != _Groups() else None,

@@ -9,6 +9,7 @@ from polyvote.common.options import PredictOptions
 from polyvote.ensembling.fusion import RULES
 from polyvote.ensembling.metrics import log_loss
 from polyvote.images.preprocessing import Preprocessing
+from polyvote.inference.pipeline import Item
 from polyvote.inference.postprocessing import Postprocessor
 from polyvote.models.fitting import LabelledOutputs, fit_version
 from polyvote.models.manifest import Manifest, Member
@@ -34,9 +35,8 @@ def fitted(random, images, sharpness=1.0, rule="mean"):
 
 
 def predictions(manifest, members, **chosen):
-    names = [""] * members.shape[1]
     return Postprocessor(manifest, PredictOptions(**chosen)).answer(
-        names, list(members.swapaxes(0, 1))
+        [Item("", output=own) for own in members.swapaxes(0, 1)]
     )
 
 
@@ -81,7 +81,7 @@ def test_sets_hold_the_truth_as_often_as_was_asked(coverage, chosen):
         held.append(LABELS[truth[new][0]] in answer.prediction_set)
         unsure = len(answer.prediction_set) != 1 or answer.confidence < coverage
         assert answer.needs_review == unsure
-    assert coverage - 1e-9 <= np.mean(held) <= coverage + 0.05
+    assert coverage - 1e-9 <= np.mean(held) <= coverage + 0.1  # one image in each class of ten
 
 
 @pytest.mark.parametrize("own", ["mean", "majority"])
@@ -152,3 +152,21 @@ def test_disagreement_tells_a_quarrel_from_shared_doubt():
     found = [each.uncertainty for each in predictions(BARE, np.stack([quarrel, doubt], axis=1))]
     assert [each.entropy for each in found] == pytest.approx([np.log(3)] * 2)
     assert [each.disagreement for each in found] == pytest.approx([np.log(3), 0])
+
+
+def test_the_sets_hold_a_rare_class_as_often_as_the_others():
+    """The members seldom believe in `d`, so one threshold for all classes would always miss it."""
+
+    def draw(images):
+        targets = random.choice(4, images, p=[0.32, 0.32, 0.32, 0.04])
+        logits = random.normal(size=(3, images, 4)) + 5 * np.eye(4)[targets] * [1, 1, 1, 0.3]
+        logits[:, targets == 3, 0] += 5
+        return LabelledOutputs(np.exp(logits) / np.exp(logits).sum(2, keepdims=True), targets)
+
+    random = np.random.default_rng(0)
+    manifest = fit_version(BARE, {"tuning": draw(300), "check": draw(2500)}, "mean")
+    members, targets = draw(2500)
+    answers = predictions(manifest, members)
+    held = np.array([LABELS[t] in a.prediction_set for t, a in zip(targets, answers, strict=True)])
+    assert min(held[targets == target].mean() for target in range(4)) >= 0.9
+    assert all(answer.prediction_set[0] == answer.label for answer in answers)

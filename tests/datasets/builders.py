@@ -1,6 +1,7 @@
 """Small real data sets. An image is known by its number: equal numbers give equal pixels."""
 
 import csv
+import io
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,21 @@ SIDE = 8
 
 def pixels_of(number: int) -> np.ndarray:
     return np.random.default_rng(number).integers(0, 256, (SIDE, SIDE, 3), np.uint8)
+
+
+def texture(number, tint=(128, 128, 128)):
+    """Blotches of several sizes, as a photo has."""
+    random = np.random.default_rng(number)
+    layers = (Image.fromarray(np.float32(random.normal(size=(n, n)))) for n in (4, 10, 24))
+    grey = sum(np.asarray(layer.resize((96, 96), Image.Resampling.BICUBIC)) for layer in layers)
+    return Image.fromarray(np.uint8((14 * grey[..., None] + tint).clip(0, 255)))
+
+
+def saved_again(picture, cuts=(0, 0, 0, 0), zoom=1, quality=80):
+    left, top, right, bottom = np.multiply(cuts, picture.width)
+    box, side = (left, top, picture.width - right, picture.height - bottom), round(zoom * 96)
+    picture.resize((side, side), box=box).save(file := io.BytesIO(), "JPEG", quality=quality)
+    return file.getvalue()
 
 
 def write_image(path: Path, number: int, image_format: str = "PNG") -> Path:

@@ -36,6 +36,7 @@ def test_the_reply_has_the_documented_form(server):
         ],
         "stopped_early": False,
         "prediction_set": None,
+        "unfamiliar": None,
         "needs_review": False,
         "review_reasons": [],
     }

@@ -39,12 +39,12 @@ def test_health_and_metadata(client):
     assert not client.is_model_ready("colours", "3", headers=KEY)
     described = client.get_model_metadata("colours", headers=KEY)
     assert (described["versions"], described["parameters"]["labels"]) == (["1", "2"], [*LABELS])
-    assert [output["shape"] for output in described["outputs"]] == [[-1, 3], [-1], [-1, 2]]
+    assert [output["shape"] for output in described["outputs"]] == [[-1, 3], [-1], [-1, 2], [-1]]
 
 
 @pytest.mark.parametrize("binary", [None, True, False])
 def test_the_real_client_gets_its_tensors(client, binary):
-    names = ("votes", "probabilities", "label") if binary is not None else ()
+    names = ("votes", "probabilities", "label", "needs_review") if binary is not None else ()
     outputs = [triton.InferRequestedOutput(name, binary) for name in names]
     sent = images(picture(RED), picture(BLUE))
     result = client.infer("colours", sent, outputs=outputs, request_id="r", headers=dict(KEY))
@@ -52,6 +52,7 @@ def test_the_real_client_gets_its_tensors(client, binary):
     assert result.as_numpy("probabilities") == pytest.approx(np.array(wanted), abs=1e-5)
     assert result.as_numpy("label").astype(str).tolist() == ["red", "blue"]
     assert result.as_numpy("votes").astype(str).tolist() == [["red"] * 2, ["blue"] * 2]
+    assert result.as_numpy("needs_review").tolist() == [False, False]
     assert result.get_response()["id"] == "r"
     assert client.infer("colours", sent, "2", headers=dict(KEY)).as_numpy("votes").shape == (2, 1)
 

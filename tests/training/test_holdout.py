@@ -4,8 +4,10 @@ import dataclasses
 import shutil
 
 from polyvote.common.records import Reference
+from tests.datasets.builders import saved_again, texture
+from tests.support.models import picture
 from tests.support.server import REFERENCE
-from tests.training.conftest import write_tinted
+from tests.training.conftest import TINTS, TINY, write_tinted
 
 
 def write_table(path, folder, group):
@@ -98,3 +100,21 @@ def test_a_training_patients_folder_is_known_even_among_few(train, cli, data, tm
     new = into_folders(write_tinted(tmp_path / "new", 4, seed=1), lambda n: f"Patient{9 + n % 2}")
     found = cli("evaluate", "tints", new, "--json", *REFERENCE).json()
     assert (found["images"], found["left_out_by_reason"]) == (6, {"same_group": 6})
+
+
+def test_near_copies_of_its_images_are_left_out_and_strangers_are_told(cli, tmp_path):
+    for number, (label, tint) in enumerate([*TINTS.items()] * 25):
+        for folder, shift, cut in (("data", 0, 0), ("new", 70, 0.04)):
+            (tmp_path / folder / label).mkdir(parents=True, exist_ok=True)
+            content = saved_again(texture(number + shift, tint), (cut,) * 4)
+            (tmp_path / folder / label / f"{number}.jpg").write_bytes(content)
+    flags = *TINY, "--size", 48, "--members", 1, "--epochs", 4, "--no-int8"
+    cli("train", tmp_path / "data", "--name", "t", *flags)
+    found = cli("evaluate", "t", tmp_path / "new", "--json", *REFERENCE).json()
+    assert (found["images"], found["left_out_by_reason"]) == (70, {"near_duplicate": 5})
+    assert found["unfamiliar"] <= 3
+    (tmp_path / "white.png").write_bytes(picture((255, 255, 255)))
+    [answer] = cli("predict", "t", tmp_path / "white.png", "--json", *REFERENCE).json()[
+        "predictions"
+    ]
+    assert (answer["unfamiliar"], answer["needs_review"]) == (True, True)

@@ -43,8 +43,11 @@ def check_images(
     images = _without(images, mislabelled.images)
     straddling = _straddling_groups(images)
     images = _without(images, straddling.images)
-    leaks = [image for cluster in find_clusters(images) for image in _overruled(cluster)]
-    images = _without(images, leaks)
+    leaks: list[Image] = []
+    # A copy gives its whole group away. A near-duplicate may be another specimen that is like it.
+    for linking in ({"by_likeness": False}, {"by_group": False}):
+        these = [x for cluster in find_clusters(images, **linking) for x in _overruled(cluster)]
+        leaks, images = leaks + these, _without(images, these)
     # Classes are counted last, so that the report holds no surprise for a run with --skip-bad.
     tiny = _tiny_classes(images, labels)
     images = _without(images, tiny.images)
@@ -67,7 +70,7 @@ def check_images(
     if leaks:
         notes.append(
             f"Left out {count(len(leaks), 'image')} that a given val or test image duplicates, "
-            f"directly or within a group: {some([image.sample.path for image in leaks])}."
+            f"exactly, nearly or within a group: {some([image.sample.path for image in leaks])}."
         )
     return images, notes
 

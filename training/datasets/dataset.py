@@ -4,7 +4,7 @@ import copy
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from types import MappingProxyType
 from typing import Protocol, Self
@@ -14,15 +14,22 @@ from numpy.typing import NDArray
 
 from polyvote.common.arrays import Indices, Pixels
 from polyvote.common.concurrency import map_ahead
+from polyvote.common.errors import DataError
 from polyvote.common.files import hash_bytes, hash_pixels
 from polyvote.images.inputs import read_file
 from polyvote.images.preprocessing import Preprocessing
 from polyvote.models.provenance import Used
 from polyvote.training.datasets.check import check_images
-from polyvote.training.datasets.decoding import Image, OnProgress, PixelCache, decode_all
+from polyvote.training.datasets.decoding import (
+    Image,
+    OnProgress,
+    PixelCache,
+    decode_all,
+    link_near_duplicates,
+)
 from polyvote.training.datasets.folds import assign_folds
 from polyvote.training.datasets.samples import Listing
-from polyvote.training.datasets.splits import SET_ASIDE, Part, assign_parts
+from polyvote.training.datasets.splits import SET_ASIDE, Part, assign_parts, find_clusters
 from polyvote.training.wording import count, some
 
 Levels = NDArray[np.uint8] | NDArray[np.float32]
@@ -45,6 +52,7 @@ class Dataset:
         self.samples = [image.sample for image in images]
         self.file_hashes = [image.file_hash for image in images]
         self.pixel_hashes = [image.pixel_hash for image in images]
+        self.perceptual_hashes = [image.perceptual_hash for image in images]
         self.parts = list(parts)
         self.folds = assign_folds(images, parts)
         self.labels = tuple(sorted({sample.label for sample in self.samples}))
@@ -64,6 +72,11 @@ class Dataset:
         rows = sorted(zip(self.file_hashes, labels, self.parts, strict=True))
         return hash_bytes(json.dumps(rows).encode())
 
+    @property
+    def is_grouped(self) -> bool:
+        """Whether the user has said, of most images, which others they are related to."""
+        return 2 * sum(bool(sample.group) for sample in self.samples) > len(self)
+
     def indices(self, part: Part) -> NDArray[np.intp]:
         return np.flatnonzero([own == part for own in self.parts])
 
@@ -76,7 +89,8 @@ class Dataset:
             kind[index] for kind in (self.file_hashes, self.pixel_hashes) for index in indices
         )
         groups = (self.samples[index].group_key for index in indices)
-        return Used(frozenset(hashes), frozenset(filter(None, groups)))
+        looks = (self.perceptual_hashes[index] for index in indices)
+        return Used(*(frozenset(filter(None, each)) for each in (hashes, groups, looks)))
 
     def at_size(self, side: int, scratch: Path) -> Self:
         """The same images in the same parts, decoded again for another input size."""
@@ -121,11 +135,36 @@ def prepare(
     with ExitStack() as on_failure:
         on_failure.callback(cache.close)
         fitted, images, bad_files = decode_all(listing.samples, preprocessing, cache, on_progress)
+        images = link_near_duplicates(images, cache)
         images, left_out = check_images(images, bad_files, labels, skip_bad=skip_bad)
-        parts = assign_parts(images, known)
+        images, parts, on_copies = _split(images, known)
         on_failure.pop_all()
-    notes = [*listing.notes, *left_out, *_split_notes(images, parts, known), *_range_notes(fitted)]
+    notes = [
+        *listing.notes,
+        *left_out,
+        *on_copies,
+        *_split_notes(images, parts, known),
+        *_range_notes(fitted),
+    ]
     return Dataset(images, parts, cache, fitted, notes, labels, len(bad_files))
+
+
+def _split(
+    images: list[Image], known: Mapping[str, Part]
+) -> tuple[list[Image], list[Part], list[str]]:
+    """With near-duplicates kept together if any split allows that, and a note on them."""
+    sets = [
+        own for own in find_clusters(images, by_group=False) if len({x.pixel_hash for x in own}) > 1
+    ]
+    if not sets:
+        return images, assign_parts(images, known), []
+    found = f"{sum(map(len, sets)):,} images have near-duplicates"
+    try:
+        return images, assign_parts(images, known), [f"{found}, with which they share a split."]
+    except DataError:
+        apart = [replace(image, near_duplicates=None) for image in images]
+        note = f"{found}, too many to keep together. The figures will be too good."
+        return apart, assign_parts(apart, known), [note]
 
 
 def _range_notes(fitted: Preprocessing) -> Iterator[str]:

@@ -8,9 +8,10 @@ import tempfile
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 
@@ -21,6 +22,7 @@ from polyvote.common.files import hash_bytes, hash_pixels
 from polyvote.common.options import MAX_PIXELS
 from polyvote.images import Intensities, Reading, fit_reading, measure_intensity
 from polyvote.images.inputs import read_file
+from polyvote.images.near_duplicates import find_near_duplicates, perceptual_hash, thumbnail
 from polyvote.images.preprocessing import Preprocessing
 from polyvote.images.read import read_picture
 from polyvote.training.datasets.samples import Sample
@@ -108,6 +110,9 @@ class Image:
     file_hash: str
     pixel_hash: str
     slot: int
+    perceptual_hash: str | None = None
+    near_duplicates: int | None = None
+    """A number that it shares with its near-duplicates, if it has any."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -162,6 +167,17 @@ def decode_all(
     ordered = [outcomes[index] for index in range(len(samples))]
     images = [outcome for outcome in ordered if isinstance(outcome, Image)]
     return fitted, images, [outcome for outcome in ordered if isinstance(outcome, BadFile)]
+
+
+def link_near_duplicates(images: Sequence[Image], cache: PixelCache) -> list[Image]:
+    smalls = list(map_ahead(lambda image: thumbnail(cache.read([image.slot])[0]), images))
+    linked = list(images)
+    for number, positions in enumerate(find_near_duplicates(smalls)):
+        for n in positions:
+            own = perceptual_hash(cast(Pixels, smalls[n]))
+            shared = number if len(positions) > 1 else None
+            linked[n] = replace(images[n], perceptual_hash=own, near_duplicates=shared)
+    return linked
 
 
 def usual_side(samples: Sequence[Sample], reading: Reading, enough: int) -> int:

@@ -48,7 +48,9 @@ def list_folders(root: Path, images: Sequence[Path], unwanted: Collection[Path])
         )
     empty_classes = sorted(labels - {sample.label for sample in samples})
     samples, remarks = _group_if_usable(samples)
-    return Listing(tuple(samples), tuple(empty_classes), tuple(unlabelled), tuple(ignored), remarks)
+    return Listing(
+        tuple(samples), tuple(empty_classes), tuple(unlabelled), tuple(ignored), remarks=remarks
+    )
 
 
 def _with_folders(paths: Collection[Path]) -> set[Path]:

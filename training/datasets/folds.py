@@ -7,6 +7,7 @@ import numpy as np
 
 from polyvote.common.arrays import Floats, Indices
 from polyvote.training.datasets.decoding import Image
+from polyvote.training.datasets.samples import Sample
 from polyvote.training.datasets.splits import Part, find_clusters, rank
 
 FOLDS = 10
@@ -28,6 +29,12 @@ def assign_folds(images: Sequence[Image], parts: Sequence[Part]) -> Indices:
         held[fold := loads.index(min(loads))].update(labels)
         fold_of |= {image.slot: fold for image in cluster}
     return np.array([fold_of.get(image.slot, NOT_LEARNED) for image in images])
+
+
+def related(samples: Sequence[Sample]) -> Indices:
+    """A number for each sample, which the samples of a group share."""
+    first: dict[str, int] = {}
+    return np.array([first.setdefault(s.group_key or f"/{n}", n) for n, s in enumerate(samples)])
 
 
 def cluster_folds(points: Floats, targets: Indices) -> Indices:

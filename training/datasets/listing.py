@@ -22,15 +22,17 @@ def list_samples(data: Path, exclude: Sequence[str] = ()) -> Listing:
         raise NotFoundError(f"there is no file or folder at {data}")
     if data.is_dir():
         images = list(filter(is_image, walk(data)))
-        unwanted, remarks = _find_unwanted(images, data, exclude)
+        unwanted, masks, remarks = _find_unwanted(images, data, exclude)
         listing = list_folders(data, images, unwanted)
     else:
         listing = list_table(data)
-        unwanted, remarks = _find_unwanted([s.path for s in listing.samples], data.parent, exclude)
+        unwanted, masks, remarks = _find_unwanted(
+            [s.path for s in listing.samples], data.parent, exclude
+        )
         listing = replace(
             listing, samples=tuple(s for s in listing.samples if s.path not in unwanted)
         )
-    listing = replace(listing, remarks=(*remarks, *listing.remarks))
+    listing = replace(listing, masks=tuple(masks), remarks=(*remarks, *listing.remarks))
     examples = {sample.label: sample.path for sample in reversed(listing.samples)}
     _refuse_undecodable_labels(examples)
     _refuse_lookalike_labels(examples)
@@ -39,8 +41,8 @@ def list_samples(data: Path, exclude: Sequence[str] = ()) -> Listing:
 
 def _find_unwanted(
     images: list[Path], root: Path, exclude: Sequence[str]
-) -> tuple[set[Path], list[str]]:
-    """The images to leave out, and sentences that count them."""
+) -> tuple[set[Path], list[Path], list[str]]:
+    """The images to leave out, the masks among them, and sentences that count them."""
     unwanted, remarks = set[Path](), []
     for pattern in exclude:
         found = [path for path in images if _matches(path, root, pattern)]
@@ -51,7 +53,7 @@ def _find_unwanted(
         raise DataError("--exclude leaves no image")
     if masks := sorted(find_masks(rest)):
         remarks.append(f"Left out {count(len(masks), 'segmentation mask')}: {some(masks)}.")
-    return unwanted.union(masks), remarks
+    return unwanted.union(masks), masks, remarks
 
 
 def _matches(path: Path, root: Path, pattern: str) -> bool:

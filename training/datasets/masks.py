@@ -22,6 +22,7 @@ MASK_WORD = re.compile(
     r"mask|segment|annot|ground.?truth|(?<![a-z])(seg|gt|anno|roi|label|lbl)s?(?![a-z])",
     re.IGNORECASE,
 )
+_OVERLAY = re.compile("overla(y|id)", re.IGNORECASE)
 _SUFFIX = re.compile(r"[-_. ]+(?=[a-z])", re.IGNORECASE)
 _SIDE = 256  # to which a JPEG may be reduced
 _FEW_LEVELS = 16
@@ -32,10 +33,16 @@ _IMAGES_COMPARED = 9
 
 
 def find_masks(paths: Sequence[Path]) -> set[Path]:
+    """With them, the overlays that show a mask on top of an image that is there too."""
+    stems = {(path.parent, path.stem) for path in paths}
+    overlays = {x for x in paths if _OVERLAY.search(x.stem) and _extends_another(x, stems)}
+    return overlays | _plain_masks([path for path in paths if path not in overlays], stems)
+
+
+def _plain_masks(paths: Sequence[Path], stems: Collection[tuple[Path, str]]) -> set[Path]:
     absolute = [os.fspath(path.absolute()) for path in paths]
     # Not `commonpath`, which refuses paths on different drives.
     shared = len(os.path.commonprefix(absolute).rpartition(os.sep)[0])  # noqa: RUF071
-    stems = {(path.parent, path.stem) for path in paths}
     named = [
         path
         for path, text in zip(paths, absolute, strict=True)

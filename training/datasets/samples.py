@@ -74,6 +74,7 @@ class Listing:
     empty_classes: tuple[str, ...] = ()
     unlabelled: tuple[Path, ...] = ()
     ignored: tuple[Path, ...] = ()
+    masks: tuple[Path, ...] = ()
     remarks: tuple[str, ...] = ()
     """On what was left out, and how folders inside a class were taken."""
 

@@ -13,6 +13,7 @@ from typing import Literal, TypeVar, get_args
 
 from polyvote.common.errors import DataError
 from polyvote.common.files import hash_bytes
+from polyvote.images.near_duplicates import connect
 from polyvote.training.datasets.decoding import Image
 
 Part = Literal["train", "tuning", "check", "test"]
@@ -217,22 +218,23 @@ def group_of(image: Image) -> str | None:
     return image.sample.group_key
 
 
-def find_clusters(images: Sequence[Image]) -> list[list[Image]]:
-    """The sets of images that are linked, at any remove, by equal pixels or by a group.
+def find_clusters(
+    images: Sequence[Image], *, by_group: bool = True, by_likeness: bool = True
+) -> list[list[Image]]:
+    """The sets of images that are linked, at any remove, as copies, near-duplicates or a group.
 
     Equal files decode to equal pixels, so they need no link of their own.
     """
-    parents = {image.pixel_hash: image.pixel_hash for image in images}
+    first: dict[tuple[int, object], int] = {}
 
-    def root(node: str) -> str:
-        while parents[node] != node:
-            parents[node] = parents[parents[node]]
-            node = parents[node]
-        return node
+    def keys(image: Image) -> tuple[object, ...]:
+        group = group_of(image) if by_group else None
+        return image.pixel_hash, group, image.near_duplicates if by_likeness else None
 
-    first_of_group: dict[str, str] = {}
-    for image in images:
-        if group := group_of(image):
-            first = first_of_group.setdefault(group, image.pixel_hash)
-            parents[root(image.pixel_hash)] = root(first)
-    return list(group_by(images, lambda image: root(image.pixel_hash)).values())
+    links = (
+        (n, first.setdefault((kind, key), n))
+        for n, image in enumerate(images)
+        for kind, key in enumerate(keys(image))
+        if key is not None
+    )
+    return [[images[n] for n in own] for own in connect(range(len(images)), links)]

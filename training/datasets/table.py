@@ -2,6 +2,7 @@
 
 import csv
 import io
+import re
 import unicodedata
 from collections.abc import Iterator
 from contextlib import suppress
@@ -20,6 +21,8 @@ from polyvote.training.wording import count, section
 
 COLUMNS = ("path", "label", "split", "fold", "group")
 SEPARATORS = ",;\t|"
+# What keeps a spreadsheet from running a cell as a formula.
+_ESCAPE = re.compile("^'(?=[=+@-])")
 
 
 class _RowError(Exception):
@@ -85,7 +88,7 @@ def _rows(
     number = start + 1
     try:
         for row in reader:
-            if any(cells := [cell.strip() for cell in row]):
+            if any(cells := [_ESCAPE.sub("", cell.strip()) for cell in row]):
                 yield number, cells
             number = start + reader.line_num + 1
     except csv.Error as error:

@@ -8,13 +8,14 @@ from typing import get_args
 
 import numpy as np
 
-from polyvote.common.arrays import Indices, Probabilities
+from polyvote.common.arrays import Floats, Indices, Probabilities
 from polyvote.images import Reading
 from polyvote.images.inputs import read_file
 from polyvote.images.preprocessing import Preprocessing
+from polyvote.models.detector import MAX_IMAGES, Detector
 from polyvote.models.fitting import LabelledOutputs
-from polyvote.training.datasets.dataset import Dataset, Subset, prepare
-from polyvote.training.datasets.folds import NOT_LEARNED
+from polyvote.training.datasets.dataset import Dataset, Subset, by_turns, prepare
+from polyvote.training.datasets.folds import NOT_LEARNED, related
 from polyvote.training.datasets.samples import Listing
 from polyvote.training.datasets.splits import Part
 from polyvote.training.progress import Progress
@@ -22,6 +23,7 @@ from polyvote.training.wording import count, some
 
 HELD_OUT: tuple[Part, ...] = ("tuning", "check", "test")
 _PARITY_IMAGES = 6
+_FEW_DETECTOR_IMAGES = 60
 
 
 class TrainingData:
@@ -66,6 +68,17 @@ class TrainingData:
             f"The members' heads learn from {len(folds):,} images, and are cross-validated in "
             f"{count(len(set(folds)), 'fold')}."
         )
+
+    def detector_images(self, *, frozen: bool) -> Indices:
+        """Those that show a network's usual features. Ones that it learned do only in need."""
+        chosen = [self.parts["tuning"], self.parts["check"]]
+        if frozen or sum(map(len, chosen)) < _FEW_DETECTOR_IMAGES:
+            chosen.append(self.parts["train"])
+        images = np.concatenate(chosen)
+        return images[by_turns(self.dataset.targets[images])][:MAX_IMAGES]
+
+    def fit_detector(self, images: Indices, features: Floats) -> Detector | None:
+        return Detector.fit(features, related([self.dataset.samples[i] for i in images]))
 
     def add_sizes(self, sizes: Iterable[int], scratch: Path) -> None:
         """Decode the images at each size that is new."""

@@ -195,7 +195,11 @@ def _run_int8(
 
 
 def _only(bundle: Bundle, rows: Sequence[int]) -> Bundle:
-    chosen = {"members": tuple(bundle.manifest.members[n] for n in rows), "early_exit": None}
+    chosen = {
+        "members": tuple(bundle.manifest.members[n] for n in rows),
+        "early_exit": None,
+        "detector": None,
+    }
     return dataclasses.replace(bundle, manifest=bundle.manifest.model_copy(update=chosen))
 
 

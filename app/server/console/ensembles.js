@@ -85,6 +85,7 @@ function panel({ name, aliases, versions, history }, reload) {
 
 const FACTS = {
   "Cross-validated accuracy": (version) => accuracy(version.metrics.cross_validation),
+  "With look-alikes apart": (version) => accuracy(version.metrics.look_alikes_apart),
   "Check accuracy": (version) => accuracy(version.metrics.check),
   "Check log loss": (version) => version.metrics.check?.log_loss.toFixed(3),
   "Check images": (version) => version.metrics.check?.images,

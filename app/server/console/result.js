@@ -34,7 +34,7 @@ export function renderResult({ name, result, reply }) {
       {},
       element("img", { src: result.preview, alt: `${name}, as the members saw it` }),
       result.explanation?.map && heatMap(result.explanation.map),
-      result.needs_review && element("figcaption.tag.warn", { title: result.review_reasons.join(" ") }, "Needs review"),
+      result.needs_review && element("figcaption.tag.warn", { title: result.review_reasons.join(" ") }, result.unfamiliar ? "Unfamiliar" : "Needs review"),
     ),
     element(
       "div.prediction",

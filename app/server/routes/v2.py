@@ -120,6 +120,7 @@ def describe_outputs(manifest: Manifest, images: int = -1) -> dict[str, dict[str
         "probabilities": ("FP32", [images, len(manifest.labels)]),
         "label": ("BYTES", [images]),
         "votes": ("BYTES", [images, len(manifest.members)]),
+        "needs_review": ("BOOL", [images]),
     }
     return {name: {"name": name, "datatype": t, "shape": s} for name, (t, s) in kinds.items()}
 
@@ -133,6 +134,7 @@ def write_reply(
         "probabilities": [p for each in predictions for p in each.probabilities.values()],
         "label": [each.label for each in predictions],
         "votes": [votes.get(name, "") for votes in cast for name in names],
+        "needs_review": [each.needs_review for each in predictions],
     }
     described = describe_outputs(manifest, len(predictions))
     wanted: dict[str, bool | None] = {
@@ -158,8 +160,8 @@ def write_reply(
 
 
 def _pack(values: list[Any], datatype: str) -> bytes:
-    if datatype == "FP32":
-        return np.array(values, "<f4").tobytes()
+    if datatype != "BYTES":
+        return np.array(values, "<f4" if datatype == "FP32" else "?").tobytes()
     return b"".join(len(each).to_bytes(4, "little") + each for each in map(str.encode, values))
 
 

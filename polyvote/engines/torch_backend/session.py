@@ -1,6 +1,7 @@
 """Translated members on one device. On a GPU each runs as a CUDA graph, on one of a few streams."""
 
 import gc
+import itertools
 import threading
 import weakref
 from collections.abc import Sequence
@@ -80,9 +81,10 @@ class TorchSession:
             (n, size): images(size, torch.uint8) for n in range(INPUT_BUFFERS) for size in sizes
         }
         self._normalised = {size: images(size, torch.float32) for size in sizes}
-        self._results = {
-            size: torch.zeros(len(specs), size, specs[0].classes, device=device) for size in sizes
-        }
+        # Side by side, so that one copy brings back every member's.
+        ends = list(itertools.accumulate((spec.outputs for spec in specs), initial=0))
+        self._columns = [slice(*pair) for pair in itertools.pairwise(ends)]
+        self._results = {size: torch.zeros(size, ends[-1], device=device) for size in sizes}
         self._graphs: dict[tuple[int, int], torch.cuda.CUDAGraph] = {}
         self._runtime.synchronize()
 
@@ -90,7 +92,8 @@ class TorchSession:
     def _run(self, member: int, size: int) -> None:
         # The pixels' own order is channels-last, so this moves nothing.
         images = self._normalised[size][self._specs[member].preprocessing].permute(0, 3, 1, 2)
-        self._results[size][member] = self._networks[member](images).reshape(size, -1)
+        values = self._networks[member](images).reshape(size, -1)
+        self._results[size][:, self._columns[member]] = values
 
     def warm_up(self, member: int, size: int) -> None:
         stream = self._streams[member % _STREAMS] if self._on_gpu else self._main_stream
@@ -117,7 +120,8 @@ class TorchSession:
                 torch.addcmul(shift, pixels, scale, out=self._normalised[size][preprocessing])
             spent_ms = (self._replay if self._on_gpu else self._run_eagerly)(members, size)
             results = self._results[size].to("cpu", copy=True).numpy()
-        return [Output(results[member], ms) for member, ms in zip(members, spent_ms, strict=True)]
+        timed = zip(members, spent_ms, strict=True)
+        return [Output(results[:, self._columns[member]], ms) for member, ms in timed]
 
     def _run_eagerly(self, members: Sequence[int], size: int) -> list[float]:
         spent_ms = []

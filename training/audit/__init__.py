@@ -1,0 +1,1 @@
+"""Looks at a data set for flaws, without training an ensemble."""
