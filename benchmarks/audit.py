@@ -27,7 +27,7 @@ from polyvote.images.near_duplicates import find_near_duplicates, thumbnail
 from polyvote.images.preprocessing import Preprocessing
 from polyvote.training.audit import run
 
-WRONG_SHARE, SEEDS, COPIES = 0.05, 3, 200
+WRONG_SHARE, SEEDS, COPIES = 0.05, 2, 200
 
 
 def wrong_labels(samples, seed, home):

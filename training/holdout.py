@@ -16,6 +16,7 @@ from polyvote.common.files import hash_bytes, hash_pixels
 from polyvote.common.options import PredictOptions
 from polyvote.evaluation.scoring import NEAR_DUPLICATE, Scores, score
 from polyvote.images.inputs import read_file
+from polyvote.images.near_duplicates import find_near_duplicates, perceptual_hash, thumbnail
 from polyvote.images.preprocessing import Preprocessing
 from polyvote.inference.ensemble import Ensemble
 from polyvote.inference.replies import Failure
@@ -25,7 +26,7 @@ from polyvote.models.manifest import Bundle, Manifest
 from polyvote.models.provenance import Provenance, Used
 from polyvote.registry import Registry
 from polyvote.training.datasets import Sample, list_samples
-from polyvote.training.datasets.decoding import Image
+from polyvote.training.datasets.decoding import Image, link_near_duplicates
 from polyvote.training.datasets.splits import SET_ASIDE, halve
 from polyvote.training.progress import Progress
 
@@ -182,6 +183,7 @@ class RefitData:
         return Used(
             frozenset(each for image in images for each in (image.file_hash, image.pixel_hash)),
             frozenset(key for image in images if (key := image.sample.group_key)),
+            frozenset(look for image in images if (look := image.perceptual_hash)),
         )
 
     def pixels(self, images: Sequence[Image]) -> Pixels:
@@ -236,8 +238,13 @@ def gather_refit_data(
         Image(sample, *hashes, slot=row)
         for row, (sample, hashes) in enumerate(zip(holdout.samples, scores.hashes, strict=True))
     ]
+    decode = manifest.members[0].preprocessing.decode
+    images = link_near_duplicates(images, lambda image: decode(read_file(image.sample.path)))
     images.sort(key=lambda image: image.file_hash)
-    placed = list(zip(images, halve(images, known), strict=True))
+    halves = halve(images, known)
+    if not set(SET_ASIDE) <= set(halves):  # as in `train`, where they cannot be kept together
+        halves = halve([replace(image, near_duplicates=None) for image in images], known)
+    placed = list(zip(images, halves, strict=True))
     parts = {str(part): [image for image, own in placed if own == part] for part in SET_ASIDE}
     if not all(parts.values()):
         raise DataError("the images that no member learned from are too few to divide in two")
@@ -257,10 +264,14 @@ def gather_refit_data(
 
 
 def _as_used(ensemble: Ensemble, samples: Sequence[Sample], progress: Progress) -> Used:
-    hashes = set()
+    hashes, smalls = set(), []
     decoded = map_ahead(lambda sample: ensemble.decode(sample.path, PredictOptions())[0], samples)
     for done, image in enumerate(decoded, 1):
         progress.update("Reading the images to leave out", done, len(samples))
         if isinstance(image, tuple):
             hashes.add(hash_pixels(image[0]))
-    return Used(frozenset(hashes), frozenset(key for each in samples if (key := each.group_key)))
+            smalls.append(thumbnail(image[0]))
+    groups = (key for each in samples if (key := each.group_key))
+    distinct = (smalls[n] for own in find_near_duplicates(smalls) for n in own)
+    looks = (perceptual_hash(small) for small in distinct if small is not None)
+    return Used(frozenset(hashes), frozenset(groups), frozenset(looks))

@@ -142,6 +142,8 @@ def fit_ridge_member(
         if not (data.has_val or data.dataset.is_grouped):
             rows, clusters = np.flatnonzero(learning[: len(plain)]), folds.copy()
             clusters[images[rows]] = cluster_folds(regression.sketch(rows), targets[images[rows]])
+            grouped = [bool(sample.group) for sample in data.dataset.samples]
+            clusters[grouped] = folds[grouped]
             stricter = regression.fit(clusters[images], scored, [head.penalty])
         usual = np.isin(images[: len(plain)], data.detector_images(frozen=spec.is_frozen))
         detector = data.fit_detector(

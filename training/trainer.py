@@ -22,7 +22,7 @@ from polyvote.images.preprocessing import Preprocessing
 from polyvote.models.detector import Detector
 from polyvote.models.manifest import Member
 from polyvote.models.provenance import answer_list, hash_list
-from polyvote.training.augmentations import find_augmentation
+from polyvote.training.augmentations import find_augmentation, for_fine_tuning
 from polyvote.training.checkpoints import MAPS_FILE, Checkpoints, TrainedNetwork, TrainingSummary
 from polyvote.training.data_loaders import DataLoader, training_loader
 from polyvote.training.datasets.training_data import TrainingData
@@ -96,7 +96,7 @@ class Trainer:
         settings, data = spec.settings, self.data
         network, details, result = self._fit(spec, task.duration, on_step)
         details |= {"epochs": round(result.epochs, 2), "steps": result.steps}
-        details["augmentation"] = settings.augmentation
+        details.setdefault("augmentation", settings.augmentation)
         if settings.head == "ridge":
             pool = FeaturePool.of(
                 network, settings, self.backbones[settings], self.hardware, self._home
@@ -183,6 +183,8 @@ class Trainer:
             return *self._initialise(spec), FitResult(0, 0)
         settings, parts = spec.settings, self.data.parts
         plain = self.data.images(settings.size, parts["train"])
+        chosen = for_fine_tuning(settings.augmentation, settings.flips, plain)
+        settings = settings.model_copy(update={"augmentation": chosen})
         seed = spec.family.seed  # a copy learns from its parent's very images
         device, free_bytes = self.hardware.device, self.hardware.free_gpu_bytes()
         loader = training_loader(
@@ -201,7 +203,7 @@ class Trainer:
                 result = fit(
                     learner, loader, tuning, gentler, self.hardware, duration, spec.seed, on_step
                 )
-                return network, details | {"learning_rate": lr}, result
+                return network, details | {"learning_rate": lr, "augmentation": chosen}, result
         raise DivergedError(
             f"{spec.name} diverged even at a learning rate of {lr:g}; lower --learning-rate"
         )

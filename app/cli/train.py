@@ -36,7 +36,7 @@ def augment(
 ) -> None:
     """Write a contact sheet of what training will see."""
     require_training()
-    from polyvote.training.augmentations import contact_sheet
+    from polyvote.training.augmentations import contact_sheet, for_fine_tuning
     from polyvote.training.datasets import list_samples
     from polyvote.training.datasets.training_data import load_training_data
 
@@ -52,7 +52,9 @@ def augment(
         ) as loaded,
     ):
         images = loaded.images(size, loaded.parts["train"])
-        sheet = contact_sheet(images, augmentation, seed=seed, flips=flips)
+        sheet = contact_sheet(
+            images, for_fine_tuning(augmentation, flips, images), seed=seed, flips=flips
+        )
     with output.open("xb") as file:
         sheet.save(file, "PNG")
     print(f"Wrote {output}.")

@@ -2,9 +2,9 @@
 
 import math
 import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
 from itertools import product
@@ -15,7 +15,7 @@ from typing import NamedTuple
 import numpy as np
 
 from polyvote.common.arrays import Floats, Indices, Pixels, Probabilities, softmax
-from polyvote.common.errors import InferenceError
+from polyvote.common.errors import InferenceError, StorageError
 from polyvote.common.machine import return_freed_memory
 from polyvote.common.options import Mode
 from polyvote.engines import ENGINES, MemberSpec, Plan
@@ -63,15 +63,8 @@ class MemberPool:
         self._features_of, self.feature_count = features_of, 0
         with ExitStack() as stack:
             if features_of is not None:
-                from polyvote.models.features import write_with_features  # onnx is slow to import
-
-                spec = specs[features_of]
-                copy = Path(stack.enter_context(TemporaryDirectory()), "member.onnx")
-                self.feature_count = write_with_features(spec.path, copy)
-                compiled, width = spec.cache and spec.cache / "features", self.feature_count
-                specs[features_of] = replace(
-                    spec, path=copy, outputs=spec.outputs + width, cache=compiled
-                )
+                specs[features_of] = stack.enter_context(_with_features(specs[features_of]))
+                self.feature_count = specs[features_of].outputs - self._classes
             self._session = ENGINES[plan.engine, plan.device].create_session(specs, plan)
         self.batch_size = self._session.batch_size
         self._executor = ThreadPoolExecutor(plan.workers, "member")
@@ -150,3 +143,22 @@ class MemberPool:
         self._executor.shutdown()
         self._session.close()
         return_freed_memory()
+
+
+@contextmanager
+def _with_features(spec: MemberSpec) -> Iterator[MemberSpec]:
+    """Engines load from files, so the member's copy lasts until one has."""
+    from polyvote.models.features import write_with_features  # onnx is slow to import
+
+    with ExitStack() as stack:
+        try:
+            copy = Path(stack.enter_context(TemporaryDirectory()), "member.onnx")
+            outputs = spec.outputs + write_with_features(spec.path, copy)
+        except OSError as error:
+            raise StorageError(
+                f"loading needs room for a copy of member {spec.name} in the temporary folder "
+                f"({error.strerror}); TMPDIR names another"
+            ) from error
+        yield replace(
+            spec, path=copy, outputs=outputs, cache=spec.cache and spec.cache / "features"
+        )

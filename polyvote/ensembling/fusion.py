@@ -38,7 +38,7 @@ def fit_weights(beliefs: Probabilities) -> Weights:
 
 
 def weigh_by_loss(members: Probabilities, targets: Indices) -> Weights:
-    """Weights for unlike members: the inverse square of each one's log loss.
+    """Weights for unlike members: each one's log loss, to the power of -4.
 
     They need no errors that the members disagree on, as `fit_weights` does, and few images cannot
     make them extreme. A member whose rows are zeros is compared on its other rows, with the
@@ -49,7 +49,7 @@ def weigh_by_loss(members: Probabilities, targets: Indices) -> Weights:
     fullest = voted.sum(axis=1) == voted.sum(axis=1).max()
     usual = (losses * voted)[fullest].mean(axis=0)
     ratios = ((losses * voted).sum(axis=1) + _PRIOR_LOSS) / (voted @ usual + _PRIOR_LOSS)
-    return tuple((ratios**-2 / (ratios**-2).sum()).tolist())
+    return tuple((ratios**-4 / (ratios**-4).sum()).tolist())
 
 
 class Fused(NamedTuple):

@@ -27,7 +27,7 @@ _KEY_FREQUENCIES = 8  # keys come from the lowest, which a small shift changes l
 # Digits and plain shapes can be all but identical without being copies.
 _MOST_BACKGROUND, _MIN_SIDE = 0.3, 48
 # More images than this that all match show one fixed scene, as on a production line.
-_FIXED_SCENE_IMAGES, _FIXED_SCENE_SHARE = 12, 0.1
+FIXED_SCENE_IMAGES, _FIXED_SCENE_SHARE = 12, 0.1
 
 
 def thumbnail(pixels: Pixels) -> Pixels | None:
@@ -87,7 +87,7 @@ def find_near_duplicates(thumbnails: Sequence[Pixels | None]) -> list[list[int]]
         for own, found in enumerate(map_ahead(index.matches, usable.values()))
         for other in found.tolist()
     )
-    most = max(_FIXED_SCENE_IMAGES, _FIXED_SCENE_SHARE * len(thumbnails))
+    most = max(FIXED_SCENE_IMAGES, _FIXED_SCENE_SHARE * len(thumbnails))
     return [each for each in connect(positions, links) if len(each) <= most]
 
 

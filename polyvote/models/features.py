@@ -8,11 +8,11 @@ from onnx import helper
 from polyvote.common.errors import ModelError
 
 # What may follow the last layer.
-_AFTER_HEAD = {"Add", "Cast", "Flatten", "Identity", "LogSoftmax", "Reshape", "Softmax", "Squeeze"}
+_AFTER_HEAD = {"Add", "Flatten", "Identity", "LogSoftmax", "Reshape", "Softmax", "Squeeze"}
 
 
 def count_features(path: Path) -> int | None:
-    """None for a member that does not end in a linear layer."""
+    """None for a member that does not end in a linear layer of float32."""
     found = _find_head(onnx.load(path, "protobuf").graph)
     return found[1] if found else None
 
@@ -36,7 +36,11 @@ def write_with_features(source: Path, target: Path) -> int:
 def _find_head(graph: onnx.GraphProto) -> tuple[str, int] | None:
     """The name and the width of its input."""
     writers = {name: node for node in graph.node for name in node.output}
-    shapes = {tensor.name: tensor.dims for tensor in graph.initializer}
+    shapes = {
+        tensor.name: tensor.dims
+        for tensor in graph.initializer
+        if tensor.data_type == onnx.TensorProto.FLOAT
+    }
     node = writers.get(graph.output[0].name)
     while node and node.op_type in _AFTER_HEAD:
         node = next((writers[name] for name in node.input if name in writers), None)

@@ -215,8 +215,8 @@ class Manifest(Record):
         if self.training.grouped:
             return "These figures hold for new groups like yours, not for another camera or site."
         return (
-            "These figures hold for more images like yours. No groups were given, so if several "
-            "images share a patient or a scene, new ones will do worse."
+            "These figures hold for more images like yours. If several share a patient or a scene "
+            "but no group, new patients and scenes will do worse."
         )
 
     @property

@@ -103,7 +103,7 @@ def test_another_processor_repeats_the_check(cli, register, registry, data, tmp_
 def test_a_variant_that_fails_is_recorded_and_never_served(cli, registry, data, home, tmp_path):
     registry.add_version(bundle_of("c", [residual_model(tmp_path / "m.onnx", spike=1e4)]))
     assert "failed its gate" in cli("optimize", "c", "--data", data).out
-    assert len(stored_files(home)) == 2  # the member, and the list of held-out images
+    assert len(stored_files(home)) == 3  # the member, the detector and the held-out images' list
     assert "failed its gate" in cli("predict", "c", data, "--precision", "int8", fails=True).err
 
 

@@ -133,12 +133,12 @@ def test_weights_minimise_the_log_loss_under_their_prior():
     assert np.allclose(fusion.fuse(members).probabilities, np.tensordot(fusion.weights, members, 1))
 
 
-def test_half_the_loss_counts_four_times_even_if_seen_on_fewer_images():
+def test_half_the_loss_counts_sixteen_times_even_if_seen_on_fewer_images():
     beliefs = np.repeat(np.exp([[-0.2], [-0.4], [-0.2]]), 50_000, axis=1)
     members, targets = np.stack([beliefs, 1 - beliefs], axis=2), np.zeros(50_000, int)
     members[2, 10_000:] = 0
-    assert weigh_by_loss(members, targets) == pytest.approx([4 / 9, 1 / 9, 4 / 9], abs=0.002)
-    assert weigh_by_loss(members[:, :1], targets[:1]) == pytest.approx([1 / 3] * 3, abs=0.02)
+    assert weigh_by_loss(members, targets) == pytest.approx([16 / 33, 1 / 33, 16 / 33], abs=0.002)
+    assert weigh_by_loss(members[:, :1], targets[:1]) == pytest.approx([1 / 3] * 3, abs=0.04)
 
 
 @pytest.mark.parametrize("classes", [4, 100])

@@ -7,7 +7,7 @@ from PIL import Image
 
 from polyvote.images.near_duplicates import find_near_duplicates, thumbnail
 from polyvote.images.preprocessing import Preprocessing
-from tests.datasets.builders import prepared, saved_again, texture
+from tests.datasets.builders import class_sizes, prepared, saved_again, texture
 
 LARGE = Preprocessing(height=64, width=64)
 
@@ -79,3 +79,14 @@ def test_classes_that_are_all_near_duplicates_still_train_with_a_warning(tmp_pat
         path.write_bytes(saved_again(texture(n % 2), quality=60 + n))
     dataset = prepared(tmp_path / "data", preprocessing=LARGE)
     assert "The figures will be too good" in dataset.notes[0]
+
+
+def test_a_class_with_a_fixed_scene_of_its_own_is_still_learned_and_checked(tmp_path):
+    for n in range(150):
+        write(tmp_path / "data" / "varied" / f"{n}.jpg", n + 1)
+    (rig := tmp_path / "data" / "rig").mkdir()
+    for n in range(15):
+        (rig / f"{n}.jpg").write_bytes(saved_again(texture(0), quality=60 + n))
+    dataset = prepared(tmp_path / "data", preprocessing=LARGE)
+    assert all(class_sizes(dataset, "check"))
+    assert sum(map(bool, dataset.perceptual_hashes)) == 150

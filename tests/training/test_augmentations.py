@@ -12,7 +12,14 @@ from sklearn.datasets import load_digits
 from sklearn.decomposition import PCA
 
 from polyvote.common.errors import InvalidInputError
-from polyvote.training.augmentations import AUGMENTATIONS, augment, contact_sheet, growth, spectral
+from polyvote.training.augmentations import (
+    AUGMENTATIONS,
+    augment,
+    contact_sheet,
+    for_fine_tuning,
+    growth,
+    spectral,
+)
 from polyvote.training.augmentations.symmetry import find_symmetries
 
 
@@ -246,6 +253,10 @@ ROWS, COLUMNS = np.indices((32, 32))
 )
 def test_only_the_mirrors_that_suit_the_images_are_used(weights, expected):
     assert find_symmetries(lit(weights)) == expected
+    assert for_fine_tuning("auto", True, lit(weights)) == (
+        "turns" if len(expected) == 3 else "auto"
+    )
+    assert for_fine_tuning("auto", False, lit(weights)) == "auto"
 
 
 def test_digits_are_never_mirrored():

@@ -10,6 +10,7 @@ from polyvote.models.fitting import LabelledOutputs
 from polyvote.training.comparison.cross_validation import make_folds
 from polyvote.training.comparison.results import Trial, paired_bootstrap, summarise
 from polyvote.training.datasets import list_samples
+from tests.datasets.builders import saved_again, texture
 from tests.training.conftest import TINY, write_tinted
 
 QUICK = *TINY, "--members", 2, "--epochs", 1, "--copies", 1, "--folds", 2
@@ -140,3 +141,14 @@ def test_six_wins_in_six_data_sets_give_wilcoxons_exact_p():
     ]
     [test] = summarise(trials).wilcoxon
     assert (test.recipe, test.difference, test.p_value) == ("b", pytest.approx(0.175), 2 / 64)
+
+
+def test_near_duplicates_share_a_fold(tmp_path):
+    for n in range(60):
+        (folder := tmp_path / "ab"[n // 30]).mkdir(exist_ok=True)
+        (folder / f"{n // 3}-{n}.jpg").write_bytes(saved_again(texture(n // 3), quality=60 + n % 3))
+    folds = make_folds(list_samples(tmp_path), 5).items()
+    tested = {
+        (s.path.name.split("-")[0], k) for k, own in folds for s in own.samples if s.split == "test"
+    }
+    assert len(tested) == 20

@@ -65,6 +65,7 @@ def test_a_mix_learns_from_every_image_and_can_still_be_refitted(mixed, cli, dat
     assert [member["details"]["epochs"] for member in manifest["members"]] == [0, 24]
     assert {part: own["images"] for part, own in manifest["metrics"].items()} == {
         "cross_validation": 60,
+        "look_alikes_apart": 54,
         "check": 6,
     }
     assert manifest["metrics"]["cross_validation"]["accuracy"] == 1

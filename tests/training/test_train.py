@@ -47,6 +47,7 @@ def test_an_export_runs_anywhere_and_carries_no_images(train, cli, data, tmp_pat
         ".json",
         ".md",
         ".onnx",
+        ".npy",
         ".txt",
     }
     assert str(tmp_path) not in (out / "manifest.json").read_text()

@@ -29,6 +29,7 @@ from polyvote.training.datasets.decoding import (
     usual_side,
 )
 from polyvote.training.datasets.folds import assign_folds
+from polyvote.training.datasets.samples import COPIES
 from polyvote.training.datasets.splits import find_clusters, group_by
 from polyvote.training.datasets.table import COLUMNS
 from polyvote.training.hardware import set_up_hardware
@@ -76,7 +77,7 @@ def audit_data(
             raise DataError(
                 f"no image can be read; the first is {first.sample.path}: {first.reason}"
             )
-        images = link_near_duplicates(images, cache)
+        images = link_near_duplicates(images, cache.pixels_of)
         labels, targets = np.unique([image.sample.label for image in images], return_inverse=True)
         # Every image is judged, whatever its split: no version comes of this.
         unsplit = [replace(image, sample=replace(image.sample, split=None)) for image in images]
@@ -139,7 +140,7 @@ def write_clean_table(audited: Audited, path: Path) -> None:
     notes = dict.fromkeys(audited.audit.outliers, "outlier")
     notes |= {each.path: f"maybe {each.suggested}" for each in audited.audit.doubted}
     groups = {
-        image.slot: f"copies-{min(x.pixel_hash for x in own)[:8]}"
+        image.slot: f"{COPIES}{min(x.pixel_hash for x in own)[:8]}"
         for own in find_clusters(audited.kept, by_group=False)
         for image in own
         if len(own) > 1

@@ -13,6 +13,7 @@ from polyvote.images import Reading
 from polyvote.images.inputs import read_file
 from polyvote.images.read import describe_file
 from polyvote.training.audit.results import Shortcut
+from polyvote.training.datasets.dataset import by_turns
 from polyvote.training.datasets.decoding import Image, PixelCache
 
 _MIN_IMAGES = 8  # on each side; fewer can be told apart by luck
@@ -23,7 +24,9 @@ _MIN_INFORMEDNESS = 0.8  # the recall and the specificity together, less 1
 def find_shortcuts(
     images: Sequence[Image], folds: Indices, cache: PixelCache, reading: Reading
 ) -> Iterator[Shortcut]:
-    chosen = np.random.default_rng(0).permutation(len(images))[:_MOST_IMAGES]
+    _, targets = np.unique([image.sample.label for image in images], return_inverse=True)
+    order = np.random.default_rng(0).permutation(len(images))
+    chosen = order[by_turns(targets[order])][: max(_MOST_IMAGES, 2 * _MIN_IMAGES * targets.max())]
     images, split = [images[n] for n in chosen], PredefinedSplit(folds[chosen] % 5)
     if split.get_n_splits() < 2:
         return
@@ -32,7 +35,7 @@ def find_shortcuts(
     properties: dict[Literal["size", "format", "brightness"], Floats] = {
         "size": np.array([(*size, size[0] / size[1]) for _, size in files], np.float32),
         "format": (formats[:, None] == np.unique(formats)).astype(np.float32),
-        "brightness": np.array([[cache.read([x.slot]).mean()] for x in images], np.float32),
+        "brightness": np.array([[cache.pixels_of(x).mean()] for x in images], np.float32),
     }
     labels = np.array([image.sample.label for image in images])
     tree = DecisionTreeClassifier(max_depth=3, class_weight="balanced", random_state=0)

@@ -5,7 +5,15 @@ from polyvote.training.augmentations.table import (
     augment,
     contact_sheet,
     find_augmentation,
+    for_fine_tuning,
     growth,
 )
 
-__all__ = ["AUGMENTATIONS", "augment", "contact_sheet", "find_augmentation", "growth"]
+__all__ = [
+    "AUGMENTATIONS",
+    "augment",
+    "contact_sheet",
+    "find_augmentation",
+    "for_fine_tuning",
+    "growth",
+]

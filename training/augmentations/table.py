@@ -95,6 +95,15 @@ def find_augmentation(name: str, flips: bool) -> Augmentation:
     return replace(found, kinds=kinds) if kinds else AUGMENTATIONS[found.unmirrored]
 
 
+def for_fine_tuning(name: str, flips: bool, images: ImageSet) -> str:
+    """Where every mirror suits the images, `auto` becomes `turns`.
+
+    Crops and colours then gain nothing, and they would keep frozen stages from being cached.
+    """
+    all_suit = name == "auto" and flips and len(find_symmetries(images)) == len(MIRRORS)
+    return "turns" if all_suit else name
+
+
 def growth(name: str, flips: bool = True) -> int:
     """How many times larger the set becomes."""
     return len(find_augmentation(name, flips).kinds)

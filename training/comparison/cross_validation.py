@@ -1,8 +1,10 @@
 """Trains every recipe on every fold of every data set, and no network twice."""
 
 import dataclasses
+import tempfile
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import closing
 from pathlib import Path
 
 from sklearn.model_selection import StratifiedGroupKFold
@@ -10,11 +12,14 @@ from sklearn.model_selection import StratifiedGroupKFold
 from polyvote.common.errors import DataError, InvalidInputError
 from polyvote.common.files import hash_bytes, hash_file
 from polyvote.images import Reading
+from polyvote.images.preprocessing import Preprocessing
 from polyvote.registry import storage_errors
 from polyvote.training.assembly import gather_answers
 from polyvote.training.checkpoints import TrainedNetwork, open_checkpoints
 from polyvote.training.comparison.results import Trial, TrialDetails
 from polyvote.training.datasets import Listing, Sample, list_samples
+from polyvote.training.datasets.decoding import PixelCache, decode_all, link_near_duplicates
+from polyvote.training.datasets.splits import find_clusters
 from polyvote.training.datasets.training_data import TrainingData, load_training_data
 from polyvote.training.hardware import Hardware, limited_cores
 from polyvote.training.networks import Backbones
@@ -25,6 +30,8 @@ from polyvote.training.scheduling.executor import Resources
 from polyvote.training.scheduling.scheduler import open_executor, train_networks
 from polyvote.training.trainer import Trainer
 from polyvote.training.wording import count
+
+_LIKENESS_SIDE = 64
 
 
 def cross_validate(
@@ -51,7 +58,7 @@ def cross_validate(
     listings = {
         (str(path), name): listing
         for path in datasets
-        for name, listing in _chosen_folds(path, folds, only_folds, exclude).items()
+        for name, listing in _chosen_folds(path, folds, only_folds, exclude, reading).items()
     }
 
     progress.note(f"Comparing {count(len(plans), 'recipe')} on {count(len(listings), 'fold')}.")
@@ -92,9 +99,9 @@ def cross_validate(
 
 
 def _chosen_folds(
-    path: Path, number: int, only: Sequence[str], exclude: Sequence[str]
+    path: Path, number: int, only: Sequence[str], exclude: Sequence[str], reading: Reading
 ) -> dict[str, Listing]:
-    folds = make_folds(list_samples(path, exclude), number)
+    folds = make_folds(list_samples(path, exclude), number, reading)
     if unknown := set(only) - set(folds):
         raise InvalidInputError(f"{path} has no fold {min(unknown)}; it has {', '.join(folds)}")
     return {name: fold for name, fold in folds.items() if name in (only or folds)}
@@ -132,7 +139,7 @@ def _trial(
     )
 
 
-def make_folds(listing: Listing, count: int) -> dict[str, Listing]:
+def make_folds(listing: Listing, count: int, reading: Reading | None = None) -> dict[str, Listing]:
     """The user's own folds, or else their test split, or else `count` stratified folds."""
     # A given test split is never learned from, so it takes no part in folds.
     samples = tuple(sample for sample in listing.samples if sample.split != "test")
@@ -141,7 +148,11 @@ def make_folds(listing: Listing, count: int) -> dict[str, Listing]:
         raise DataError(f"{samples[given.index(None)].path} has no fold, though other rows do")
     if not any(given) and len(samples) < len(listing.samples):
         return {"test": listing}
-    folds = [str(fold) for fold in given] if any(given) else _stratified(samples, count)
+    folds = (
+        [str(fold) for fold in given]
+        if any(given)
+        else _stratified(samples, count, reading or Reading())
+    )
 
     def testing(name: str) -> Listing:
         marked = (
@@ -153,13 +164,15 @@ def make_folds(listing: Listing, count: int) -> dict[str, Listing]:
     return {name: testing(name) for name in sorted(set(folds))}
 
 
-def _stratified(samples: tuple[Sample, ...], count: int) -> list[str]:
+def _stratified(samples: tuple[Sample, ...], count: int, reading: Reading) -> list[str]:
     """Groups and copies stay together. Hashes decide, so renaming files changes nothing."""
     labels = [sample.label for sample in samples]
     groups = [
         sample.group_key or (hash_file(sample.path) if sample.path.is_file() else "")
         for sample in samples
     ]
+    if len(set(linked := _with_near_duplicates(samples, groups, reading))) >= count:
+        groups = linked
     if min(len(set(groups)), max(Counter(labels).values())) < count:
         raise DataError(f"there are too few images or groups for {count} folds; lower --folds")
     folds = [""] * len(samples)
@@ -168,3 +181,18 @@ def _stratified(samples: tuple[Sample, ...], count: int) -> list[str]:
         for index in tested:
             folds[index] = str(number)
     return folds
+
+
+def _with_near_duplicates(
+    samples: Sequence[Sample], groups: list[str], reading: Reading
+) -> list[str]:
+    """The groups, with one name for those that near-duplicates join."""
+    small = Preprocessing(height=_LIKENESS_SIDE, width=_LIKENESS_SIDE, reading=reading)
+    named = [dataclasses.replace(s, group=group) for s, group in zip(samples, groups, strict=True)]
+    with closing(PixelCache(Path(tempfile.gettempdir()), small.height, small.width)) as cache:
+        images = link_near_duplicates(decode_all(named, small, cache, None)[1], cache.pixels_of)
+    joined: dict[str, str] = {}
+    for cluster in find_clusters(images):
+        names = {image.sample.group or "" for image in cluster}
+        joined |= dict.fromkeys(names, min(names))
+    return [joined.get(group, group) for group in groups]

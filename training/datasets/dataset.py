@@ -28,7 +28,7 @@ from polyvote.training.datasets.decoding import (
     link_near_duplicates,
 )
 from polyvote.training.datasets.folds import assign_folds
-from polyvote.training.datasets.samples import Listing
+from polyvote.training.datasets.samples import COPIES, Listing
 from polyvote.training.datasets.splits import SET_ASIDE, Part, assign_parts, find_clusters
 from polyvote.training.wording import count, some
 
@@ -75,7 +75,7 @@ class Dataset:
     @property
     def is_grouped(self) -> bool:
         """Whether the user has said, of most images, which others they are related to."""
-        return 2 * sum(bool(sample.group) for sample in self.samples) > len(self)
+        return 2 * sum(not (s.group or COPIES).startswith(COPIES) for s in self.samples) > len(self)
 
     def indices(self, part: Part) -> NDArray[np.intp]:
         return np.flatnonzero([own == part for own in self.parts])
@@ -135,7 +135,7 @@ def prepare(
     with ExitStack() as on_failure:
         on_failure.callback(cache.close)
         fitted, images, bad_files = decode_all(listing.samples, preprocessing, cache, on_progress)
-        images = link_near_duplicates(images, cache)
+        images = link_near_duplicates(images, cache.pixels_of)
         images, left_out = check_images(images, bad_files, labels, skip_bad=skip_bad)
         images, parts, on_copies = _split(images, known)
         on_failure.pop_all()
@@ -162,7 +162,7 @@ def _split(
     try:
         return images, assign_parts(images, known), [f"{found}, with which they share a split."]
     except DataError:
-        apart = [replace(image, near_duplicates=None) for image in images]
+        apart = [replace(image, perceptual_hash=None, near_duplicates=None) for image in images]
         note = f"{found}, too many to keep together. The figures will be too good."
         return apart, assign_parts(apart, known), [note]
 

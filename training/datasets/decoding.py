@@ -6,6 +6,7 @@ import statistics
 import sys
 import tempfile
 import threading
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
@@ -22,7 +23,12 @@ from polyvote.common.files import hash_bytes, hash_pixels
 from polyvote.common.options import MAX_PIXELS
 from polyvote.images import Intensities, Reading, fit_reading, measure_intensity
 from polyvote.images.inputs import read_file
-from polyvote.images.near_duplicates import find_near_duplicates, perceptual_hash, thumbnail
+from polyvote.images.near_duplicates import (
+    FIXED_SCENE_IMAGES,
+    find_near_duplicates,
+    perceptual_hash,
+    thumbnail,
+)
 from polyvote.images.preprocessing import Preprocessing
 from polyvote.images.read import read_picture
 from polyvote.training.datasets.samples import Sample
@@ -74,6 +80,9 @@ class PixelCache:
             data = self._read_at(slot * self._image_bytes)
             image[...] = np.frombuffer(data, np.uint8).reshape(self._shape)
         return batch
+
+    def pixels_of(self, image: "Image") -> Pixels:
+        return np.asarray(self.read([image.slot])[0])
 
     def close(self) -> None:
         self._file.close()
@@ -169,10 +178,13 @@ def decode_all(
     return fitted, images, [outcome for outcome in ordered if isinstance(outcome, BadFile)]
 
 
-def link_near_duplicates(images: Sequence[Image], cache: PixelCache) -> list[Image]:
-    smalls = list(map_ahead(lambda image: thumbnail(cache.read([image.slot])[0]), images))
-    linked = list(images)
+def link_near_duplicates(images: Sequence[Image], read: Callable[[Image], Pixels]) -> list[Image]:
+    smalls = list(map_ahead(lambda image: thumbnail(read(image)), images))
+    linked, sizes = list(images), Counter(image.sample.label for image in images)
     for number, positions in enumerate(find_near_duplicates(smalls)):
+        held = Counter(images[n].sample.label for n in positions).items()
+        if any(own > max(FIXED_SCENE_IMAGES, sizes[label] / 2) for label, own in held):
+            continue  # a class that has a fixed scene of its own
         for n in positions:
             own = perceptual_hash(cast(Pixels, smalls[n]))
             shared = number if len(positions) > 1 else None

@@ -24,6 +24,9 @@ SPLIT_NAMES: dict[str, Split] = {
     "testing": "test",
 }
 
+COPIES = "copies-"
+"""Starts the name of a group that `audit` made, which tells nothing of patients or scenes."""
+
 _SIGNATURE_BYTES = 256
 
 SYSTEM_NAMES = frozenset(

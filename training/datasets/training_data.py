@@ -17,13 +17,13 @@ from polyvote.models.fitting import LabelledOutputs
 from polyvote.training.datasets.dataset import Dataset, Subset, by_turns, prepare
 from polyvote.training.datasets.folds import NOT_LEARNED, related
 from polyvote.training.datasets.samples import Listing
-from polyvote.training.datasets.splits import Part
+from polyvote.training.datasets.splits import SET_ASIDE, Part
 from polyvote.training.progress import Progress
 from polyvote.training.wording import count, some
 
 HELD_OUT: tuple[Part, ...] = ("tuning", "check", "test")
 _PARITY_IMAGES = 6
-_FEW_DETECTOR_IMAGES = 60
+_FEW_DETECTOR_IMAGES, _FEW_DETECTOR_GROUPS = 60, 10
 
 
 class TrainingData:
@@ -71,11 +71,16 @@ class TrainingData:
 
     def detector_images(self, *, frozen: bool) -> Indices:
         """Those that show a network's usual features. Ones that it learned do only in need."""
-        chosen = [self.parts["tuning"], self.parts["check"]]
-        if frozen or sum(map(len, chosen)) < _FEW_DETECTOR_IMAGES:
-            chosen.append(self.parts["train"])
-        images = np.concatenate(chosen)
-        return images[by_turns(self.dataset.targets[images])][:MAX_IMAGES]
+        samples, images = self.dataset.samples, np.concatenate([self.parts[p] for p in SET_ASIDE])
+        groups = len(np.unique(related([samples[index] for index in images])))
+        if frozen or len(images) < _FEW_DETECTOR_IMAGES or groups < _FEW_DETECTOR_GROUPS:
+            images = np.concatenate([images, self.parts["train"]])
+        # Each class of each group in turn, so that no one patient stands for all.
+        images, first = np.random.default_rng(0).permutation(images), dict[object, int]()
+        kinds = [
+            first.setdefault((samples[i].label, samples[i].group_key), len(first)) for i in images
+        ]
+        return images[by_turns(np.array(kinds))][:MAX_IMAGES]
 
     def fit_detector(self, images: Indices, features: Floats) -> Detector | None:
         return Detector.fit(features, related([self.dataset.samples[i] for i in images]))
