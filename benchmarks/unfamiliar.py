@@ -35,7 +35,7 @@ def version(registry, name, samples, flags):
     if name not in registry.names():
         table = write_table(registry.home / f"{name}.csv", samples)
         command = [*POLYVOTE, "train", table, "--name", name, "--home", registry.home, *flags]
-        subprocess.run(command, check=True, stdout=sys.stderr)
+        subprocess.run(command, stdout=sys.stderr)  # one that only guesses is registered too
     return registry.resolve(Reference(name, 1)).bundle
 
 
