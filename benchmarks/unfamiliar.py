@@ -23,7 +23,7 @@ from polyvote.engines import Plan
 from polyvote.engines.pool import MemberPool
 from polyvote.ensembling.class_metrics import auc
 from polyvote.images import read_image
-from polyvote.models.detector import Detector
+from polyvote.models.detector import Detector, is_blank
 from polyvote.models.manifest import Manifest
 from polyvote.registry import Registry
 from tests.support.server import POLYVOTE
@@ -57,7 +57,8 @@ def scorer(bundle, engine="onnxruntime", precision="fp32"):
             started = time.perf_counter()
             features = pool.run(batch).features
             spent["member"] += (ran := time.perf_counter()) - started
-            found += list(detector.scores(features))
+            blank = [manifest.detector.rejects_blanks and is_blank(each[0]) for each in batch]
+            found += list(np.where(blank, np.inf, detector.scores(features)))
             spent["detector"] += time.perf_counter() - ran
         return np.array(found)
 

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from polyvote.common.arrays import Pixels
 from polyvote.ensembling.fusion import Weights, weigh_by_loss
+from polyvote.models.detector import is_blank
 from polyvote.models.features import count_features
 from polyvote.models.fitting import LabelledOutputs, fit_version
 from polyvote.models.gate import choose_probes, save_probes, unlearned_views
@@ -52,7 +53,8 @@ def assemble(
     bundle = used.record(Bundle(manifest, files, probes), checkpoints.folder)
     detector = list(voters.values())[manifest.first_voter].detector.tobytes()
     if detector and count_features(files[manifest.members[manifest.first_voter].sha256]):
-        return bundle.with_detector(detector, checkpoints.folder)
+        blanks = any(is_blank(dataset.pixels([index])[0]) for index in data.compared)
+        return bundle.with_detector(detector, checkpoints.folder, rejects_blanks=not blanks)
     return bundle
 
 

@@ -137,10 +137,12 @@ def _register(
     same = manifest.members == old.manifest.members
     variants = {precision: each.unchecked for precision, each in old.variants.items() if same}
     with registry.scratch() as scratch:
-        save_probes(_probes(held_out, *SET_ASIDE), path := scratch / "probes")
+        save_probes(probes := _probes(held_out, *SET_ASIDE), path := scratch / "probes")
         bundle = used.record(Bundle(manifest, old.files, path, variants), scratch)
         if content := _detector(old, manifest.members[manifest.first_voter], held_out, progress):
-            bundle = bundle.with_detector(content, scratch)
+            earlier = old.manifest.detector
+            rejects = earlier.rejects_blanks if earlier else not any(map(detector.is_blank, probes))
+            bundle = bundle.with_detector(content, scratch, rejects_blanks=rejects)
         return registry.add_version(bundle)
 
 

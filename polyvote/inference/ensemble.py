@@ -67,7 +67,12 @@ class Ensemble:
         if detector and detector.mean.shape != (self._pool.feature_count,):
             self._pool.close()
             raise DamagedFileError("the detector of unfamiliar images was made for another member")
-        self.pipeline = Pipeline(self._pool, self.manifest.member_names, detector)
+        self.pipeline = Pipeline(
+            self._pool,
+            self.manifest.member_names,
+            detector,
+            rejects_blanks=bool(stored and stored.rejects_blanks),
+        )
         self.runtime = Runtime.model_validate(self.selection.plan, from_attributes=True)
 
     @classmethod

@@ -23,7 +23,7 @@ from polyvote.engines.pool import MemberPool, Prepared
 from polyvote.images import read_image
 from polyvote.images.inputs import EncodedArray, ImageSource, check_array, read_file
 from polyvote.inference.replies import Timing
-from polyvote.models.detector import Detector
+from polyvote.models.detector import Detector, is_blank
 
 Source = TypeVar("Source")
 
@@ -48,9 +48,15 @@ class Pipeline:
     """Safe to share between threads. A bad image keeps its place, and harms no other."""
 
     def __init__(
-        self, pool: MemberPool, member_names: Sequence[str], detector: Detector | None
+        self,
+        pool: MemberPool,
+        member_names: Sequence[str],
+        detector: Detector | None,
+        *,
+        rejects_blanks: bool,
     ) -> None:
         self._pool, self._member_names, self._detector = pool, member_names, detector
+        self._rejects_blanks = rejects_blanks
         self.batch_size = pool.batch_size
         self.input_pixels = sum(each.height * each.width for each in pool.preprocessings)
 
@@ -127,7 +133,9 @@ class Pipeline:
         timing.add_members(self._member_names, outputs.member_ms)
         if self._detector and outputs.features is not None:
             for item, score in zip(items, self._detector.scores(outputs.features), strict=True):
-                item.unfamiliar = not score <= 1
+                item.unfamiliar = not score <= 1 or (
+                    self._rejects_blanks and is_blank(item.inputs[0])
+                )
         finite = np.isfinite(outputs.probabilities.sum(axis=(0, 2)))
         for index, item in enumerate(items):
             if finite[index]:

@@ -92,6 +92,8 @@ class StoredDetector(Record):
     member: Name
     """The one whose features it reads."""
     sha256: Digest
+    rejects_blanks: bool = False
+    """Whether an image of one colour is unfamiliar, since none was among the usual ones."""
 
 
 class Manifest(Record):
@@ -296,11 +298,13 @@ class Bundle:
         replaced = self.variants[precision].files if precision in self.variants else {}
         return replaced.get(member.sha256, member.sha256)
 
-    def with_detector(self, content: bytes, folder: Path) -> "Bundle":
+    def with_detector(self, content: bytes, folder: Path, *, rejects_blanks: bool) -> "Bundle":
         """Its file is written in `folder`."""
         (path := folder / (digest := hash_bytes(content))).write_bytes(content)
         stored = StoredDetector(
-            member=self.manifest.members[self.manifest.first_voter].name, sha256=digest
+            member=self.manifest.members[self.manifest.first_voter].name,
+            sha256=digest,
+            rejects_blanks=rejects_blanks,
         )
         manifest = self.manifest.model_copy(update={"detector": stored})
         return replace(self, manifest=manifest, files={**self.files, digest: path})

@@ -11,26 +11,29 @@ from polyvote.common.errors import DamagedFileError
 from polyvote.common.options import EngineOptions
 from polyvote.common.records import Reference
 from polyvote.models.detector import Detector
-from tests.support.models import bundle_of, residual_model, write_colours
+from tests.support.models import bundle_of, picture, residual_model, write_colours
 from tests.support.server import REFERENCE, serving, stored_files
 
 
-def features(random, images, shift=0):
+def features(random, images, shift=0, sign=1):
     """They vary most along a few directions, as real ones do."""
     mixing = np.random.default_rng(0).normal(size=(6, 300))
     own = random.normal(size=(images, 6)) @ mixing + 0.3 * random.normal(size=(images, 300))
-    return np.float32(20 + own + shift * random.normal(size=300))
+    return np.float32(np.resize([20, sign * 20], 300) + own + shift * random.normal(size=300))
 
 
+@pytest.mark.parametrize("sign", [1, -1])
 @pytest.mark.parametrize("images", [15, 60, 400])
-def test_new_images_of_the_same_kind_pass_and_others_do_not(images, tmp_path):
+def test_new_images_of_the_same_kind_pass_and_others_do_not(images, sign, tmp_path):
     random = np.random.default_rng(images)
     (path := tmp_path / "d").write_bytes(
-        Detector.fit(features(random, images), np.arange(images)).to_bytes()
+        Detector.fit(features(random, images, 0, sign), np.arange(images)).to_bytes()
     )
     detector = Detector.read(path)
-    assert (detector.scores(features(random, 2000)) > 1).mean() <= 0.03
-    assert (detector.scores(features(random, 2000, 6 if images < 100 else 1)) > 1).mean() >= 0.99
+    assert (detector.scores(features(random, 2000, 0, sign)) > 1).mean() <= 0.03
+    assert (
+        detector.scores(features(random, 2000, 6 if images < 100 else 1, sign)) > 1
+    ).mean() >= 0.99
     assert 12 * len(detector.directions) <= images
 
 
@@ -78,6 +81,8 @@ def test_optimize_gives_an_imported_version_a_detector_that_stays_with_it(
                 assert [each.unfamiliar for each in answers] == [True, True, False, False, False]
         votes = [vote.confidence for each in answers[2:] for vote in each.votes]
         assert votes == pytest.approx(wanted[4:], abs=0.05 if precision == "int8" else 1e-5)
+    with Ensemble(bundle, EngineOptions("cpu", "fp32", "onnxruntime")) as ensemble:
+        assert ensemble.predict(picture((150, 110, 100)))[0].unfamiliar  # blank, in a usual colour
     assert answers[1].confidence > 0.95
     assert answers[1].needs_review
     assert "unlike the training images" in answers[1].review_reasons[0]
