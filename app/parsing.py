@@ -4,7 +4,7 @@ import csv
 import re
 import unicodedata
 from collections.abc import Callable
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING
 
 from polyvote.common.errors import InvalidInputError
 from polyvote.common.options import parse_range as parse_range
@@ -13,10 +13,10 @@ if TYPE_CHECKING:
     from polyvote.ensembling.operating_point import Sensitivity
     from polyvote.exchange.onnx_check import Stated
 
-Value = TypeVar("Value")
 
-
-def parse_list(text: str | None, kind: Callable[[str], Value], name: str) -> list[Value] | None:
+def parse_list[Value](
+    text: str | None, kind: Callable[[str], Value], name: str
+) -> list[Value] | None:
     """A value that holds a comma goes in double quotes."""
     if text is None:
         return None
@@ -28,7 +28,7 @@ def parse_list(text: str | None, kind: Callable[[str], Value], name: str) -> lis
 
 def parse_stated(
     labels: str | None, size: int | None, mean: str | None, std: str | None, resampling: str | None
-) -> "Stated":
+) -> Stated:
     """What a user says about an ONNX file."""
     from polyvote.common.records import validating
     from polyvote.exchange.onnx_check import Stated
@@ -52,7 +52,7 @@ def parse_replicas(text: str | None) -> range:
     return counts
 
 
-def parse_sensitivity(text: str | None) -> "Sensitivity | None":
+def parse_sensitivity(text: str | None) -> Sensitivity | None:
     """`LABEL=0.95`, or `LABEL=95%`."""
     from polyvote.ensembling.operating_point import Sensitivity
 

@@ -32,7 +32,7 @@ class Home:
         make_home(folder := find_home(self.home))
         return folder
 
-    def registry(self) -> "Registry":
+    def registry(self) -> Registry:
         from polyvote.common.files import find_home
         from polyvote.registry import Registry, Sharing
 

@@ -10,13 +10,14 @@ import random
 import subprocess
 import sys
 import time
+from itertools import batched
 from pathlib import Path
 
 import numpy as np
 
 from benchmarks.report import print_machine, print_table
 from benchmarks.tables import learn_and_test, write_table
-from polyvote.common.concurrency import batched, map_ahead
+from polyvote.common.concurrency import map_ahead
 from polyvote.common.machine import usable_cores
 from polyvote.common.records import Reference
 from polyvote.engines import Plan
@@ -53,7 +54,7 @@ def scorer(bundle, engine="onnxruntime", precision="fp32"):
 
     def scores(images):
         found = []
-        for batch in batched(map_ahead(prepare, images), pool.batch_size):
+        for batch in batched(map_ahead(prepare, images), pool.batch_size, strict=False):
             started = time.perf_counter()
             features = pool.run(batch).features
             spent["member"] += (ran := time.perf_counter()) - started

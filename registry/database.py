@@ -128,7 +128,7 @@ def _postgres_url(text: str) -> URL:
     )
     try:
         url = make_url(text.strip())
-    except (ArgumentError, ValueError):
+    except ArgumentError, ValueError:
         raise invalid from None
     cut_password = "@" in f"{url.host}{url.database}{[*url.query]}"
     if url.get_backend_name().lower() not in ("postgresql", "postgres") or cut_password:

@@ -78,7 +78,7 @@ class VersionRow(Base):
     manifest: Mapped[str] = mapped_column(Text)
     probes: Mapped[str | None] = mapped_column(String(64))
     members: Mapped[list[MemberRow]] = relationship(secondary=memberships)
-    variants: Mapped[list["VariantRow"]] = relationship(cascade="all, delete-orphan")
+    variants: Mapped[list[VariantRow]] = relationship(cascade="all, delete-orphan")
 
 
 class VariantRow(Base):

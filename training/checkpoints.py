@@ -81,7 +81,7 @@ class Checkpoints:
                 return None
             with np.load(self.folder / f"{key}.npz") as answers:
                 return TrainedNetwork(summary, **answers)
-        except (OSError, ValueError, TypeError, EOFError, BadZipFile):
+        except OSError, ValueError, TypeError, EOFError, BadZipFile:
             return None
 
     def weights_path(self, key: str) -> Path:

@@ -5,13 +5,14 @@ import math
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass
+from itertools import batched
 from pathlib import Path
 from typing import cast
 
 import numpy as np
 
 from polyvote.common.arrays import Floats, Pixels
-from polyvote.common.concurrency import batched, map_ahead
+from polyvote.common.concurrency import map_ahead
 from polyvote.common.errors import InvalidInputError
 from polyvote.common.machine import usable_cores
 from polyvote.common.options import EngineOptions, Mode
@@ -158,7 +159,7 @@ def _detector(old: Bundle, member: Member, held_out: RefitData, progress: Progre
     plan, rows = Plan.reference(cores=usable_cores(), members=usable_cores()), []
     with closing(MemberPool(alone, plan, features_of=0)) as pool:
         images = map_ahead(lambda s: (member.preprocessing.decode(read_file(s.path)),), samples)
-        for batch in batched(images, pool.batch_size):
+        for batch in batched(images, pool.batch_size, strict=False):
             rows += list(cast(Floats, pool.run(batch).features))
             progress.update("Learning what is familiar", len(rows), len(samples))
     fitted = detector.Detector.fit(np.array(rows), related(samples))

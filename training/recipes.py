@@ -271,12 +271,12 @@ class NetworkSpec:
     name: str
     settings: Settings
     seed: int
-    parent: "NetworkSpec | None" = None
+    parent: NetworkSpec | None = None
     """The network of which this is a perturbed copy."""
     votes: bool = True
 
     @property
-    def family(self) -> "NetworkSpec":
+    def family(self) -> NetworkSpec:
         """The member that it is, or is a copy of."""
         return self.parent or self
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol, cast
 
 from polyvote.app.api.evaluation import check_report
-from polyvote.app.api.keywords import Keywords, read_keywords, show_keywords
+from polyvote.app.api.keywords import read_keywords, show_keywords
 from polyvote.app.api.training import require_training
 from polyvote.app.api.training_options import ReadingOptions
 from polyvote.app.progress import ProgressDisplay, say
@@ -35,18 +35,18 @@ class AuditOptions(Home, ReadingOptions):
     device: Device = setting("auto", "`auto` takes the GPU if it works.")
 
 
-class _Audit(Protocol[Keywords]):
+class _Audit[**Keywords](Protocol):
     def __call__(
         self, data: str | Path, *_: Keywords.args, **keywords: Keywords.kwargs
-    ) -> "Audit": ...
+    ) -> Audit: ...
 
 
-def _as_audit(model: Callable[Keywords, object]) -> Callable[[Any], _Audit[Keywords]]:
+def _as_audit[**Keywords](model: Callable[Keywords, object]) -> Callable[[Any], _Audit[Keywords]]:
     return lambda function: cast(_Audit[Keywords], show_keywords(function, model))
 
 
 @_as_audit(AuditOptions)
-def audit(data: str | Path, **keywords: Any) -> "Audit":
+def audit(data: str | Path, **keywords: Any) -> "Audit":  # noqa: UP037
     """Find a data set's masks, near-duplicates, likely wrong labels, outliers and shortcuts.
 
     `data` is anything that `train` takes, and the keywords are the flags of `polyvote audit`.
@@ -54,7 +54,7 @@ def audit(data: str | Path, **keywords: Any) -> "Audit":
     return run_audit(Path(data), read_keywords(audit, AuditOptions, keywords))
 
 
-def run_audit(data: Path, options: AuditOptions) -> "Audit":
+def run_audit(data: Path, options: AuditOptions) -> Audit:
     check_report(options.report)
     if (table := options.output) and (table.exists() or not table.parent.is_dir()):
         raise InvalidInputError(f"{table} must be a new file, in a folder that exists")

@@ -5,7 +5,7 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol, cast
 
-from polyvote.app.api.keywords import Keywords, read_keywords, show_keywords
+from polyvote.app.api.keywords import read_keywords, show_keywords
 from polyvote.app.api.training_options import FileOptions
 from polyvote.app.progress import ProgressDisplay, say
 from polyvote.app.settings import Home
@@ -39,26 +39,28 @@ class EvaluateOptions(LoadOptions, PredictOptions, FileOptions):
     report: Path | None = setting(None, REPORT, metavar="FILE", envvar=None)
 
 
-class _Load(Protocol[Keywords]):
-    def __call__(self, name: str, *_: Keywords.args, **keywords: Keywords.kwargs) -> "Ensemble": ...
+class _Load[**Keywords](Protocol):
+    def __call__(self, name: str, *_: Keywords.args, **keywords: Keywords.kwargs) -> Ensemble: ...
 
 
-class _Evaluate(Protocol[Keywords]):
+class _Evaluate[**Keywords](Protocol):
     def __call__(
         self, name: str, data: str | Path, *_: Keywords.args, **keywords: Keywords.kwargs
-    ) -> "Evaluation": ...
+    ) -> Evaluation: ...
 
 
-def _as_load(model: Callable[Keywords, object]) -> Callable[[Any], _Load[Keywords]]:
+def _as_load[**Keywords](model: Callable[Keywords, object]) -> Callable[[Any], _Load[Keywords]]:
     return lambda function: cast(_Load[Keywords], show_keywords(function, model))
 
 
-def _as_evaluate(model: Callable[Keywords, object]) -> Callable[[Any], _Evaluate[Keywords]]:
+def _as_evaluate[**Keywords](
+    model: Callable[Keywords, object],
+) -> Callable[[Any], _Evaluate[Keywords]]:
     return lambda function: cast(_Evaluate[Keywords], show_keywords(function, model, JSON_ONLY))
 
 
 @_as_load(LoadOptions)
-def load(name: str, **keywords: Any) -> "Ensemble":
+def load(name: str, **keywords: Any) -> "Ensemble":  # noqa: UP037
     """Load a version from the registry: `NAME` for the live one, `NAME@3` or `NAME@ALIAS`.
 
     The first load on a machine takes longer, since it finds the fastest engine.
@@ -68,7 +70,7 @@ def load(name: str, **keywords: Any) -> "Ensemble":
 
 
 @_as_evaluate(EvaluateOptions)
-def evaluate(name: str, data: str | Path, **keywords: Any) -> "Evaluation":
+def evaluate(name: str, data: str | Path, **keywords: Any) -> "Evaluation":  # noqa: UP037
     """Measure a version on labelled images, leaving out all that it learned or was fitted from.
 
     `data` is anything that `train` takes, and the keywords are the flags of `polyvote evaluate`.
@@ -79,7 +81,7 @@ def evaluate(name: str, data: str | Path, **keywords: Any) -> "Evaluation":
 
 def open_version(
     name: str, options: LoadOptions, predicting: PredictOptions, notify: Callable[[str], None] = say
-) -> tuple["Ensemble", "Bundle"]:
+) -> tuple[Ensemble, Bundle]:
     """`predicting` is checked first, since loading may take a while."""
     from polyvote.common.records import Reference
     from polyvote.inference.ensemble import Ensemble
@@ -96,7 +98,7 @@ def open_version(
     return ensemble, bundle
 
 
-def run_evaluation(name: str, data: Path, options: EvaluateOptions) -> "Evaluation":
+def run_evaluation(name: str, data: Path, options: EvaluateOptions) -> Evaluation:
     from polyvote.common.records import Reference
     from polyvote.evaluation import results
     from polyvote.training import holdout
@@ -146,7 +148,7 @@ def run_evaluation(name: str, data: Path, options: EvaluateOptions) -> "Evaluati
     return result
 
 
-def _score(name: str, listing: "Listing", options: EvaluateOptions) -> tuple["Ensemble", "Holdout"]:
+def _score(name: str, listing: Listing, options: EvaluateOptions) -> tuple[Ensemble, Holdout]:
     """The ensemble comes back closed, so that two never take memory at once."""
     from polyvote.training import holdout
 
@@ -185,6 +187,6 @@ def warn_of_unrecorded(members: int) -> None:
         )
 
 
-def report_failures(failures: "Iterable[Failure]") -> None:
+def report_failures(failures: Iterable[Failure]) -> None:
     for failure in failures:
         say(f"Left out {failure.filename}: {failure.error.message}")

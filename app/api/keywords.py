@@ -4,19 +4,19 @@ import inspect
 import os
 from collections.abc import Callable, Set
 from dataclasses import fields
-from typing import Any, ParamSpec, TypeVar
+from typing import Any
 
 from polyvote.app.settings import Home
 from polyvote.common.errors import InvalidInputError
-
-Keywords = ParamSpec("Keywords")
-Options = TypeVar("Options")
 
 _REPEATED = list[str] | None  # a flag that is given once for each value
 
 
 def show_keywords(function: Any, model: Callable[..., object], omitted: Set[str] = set()) -> Any:
-    """Put the dataclass's fields in place of `**keywords`, for `help()` and notebooks."""
+    """Put the dataclass's fields in place of `**keywords`, for `help()` and notebooks.
+
+    Reading the signature evaluates it, so a type that is imported lazily must be quoted there.
+    """
     signature = inspect.signature(function)
     *named, _ = signature.parameters.values()
     keywords = inspect.signature(model).parameters.values()
@@ -25,7 +25,9 @@ def show_keywords(function: Any, model: Callable[..., object], omitted: Set[str]
     return function
 
 
-def read_keywords(function: Any, model: type[Options], keywords: dict[str, Any]) -> Options:
+def read_keywords[Options](
+    function: Any, model: type[Options], keywords: dict[str, Any]
+) -> Options:
     """Do for a function's keywords what the command line does for flags."""
     from pydantic import TypeAdapter
 

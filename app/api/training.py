@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol, cast
 
-from polyvote.app.api.keywords import Keywords, read_keywords, show_keywords
+from polyvote.app.api.keywords import read_keywords, show_keywords
 from polyvote.app.api.training_options import TrainOptions
 from polyvote.app.progress import ProgressDisplay
 from polyvote.common.errors import TrainingError
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 class TrainResult:
     """A newly registered version."""
 
-    manifest: "Manifest"
+    manifest: "Manifest"  # noqa: UP037 (`help` evaluates it)
     live: bool
     """Whether the bare name means this version."""
 
@@ -40,7 +40,7 @@ class TrainResult:
         return self.manifest.reference
 
     @property
-    def metrics(self) -> dict["MeasuredOn", "Metrics"]:
+    def metrics(self) -> dict[MeasuredOn, Metrics]:
         """`check`, `test` if the data has one, and the cross-validations if a member is frozen."""
         return self.manifest.metrics
 
@@ -49,7 +49,7 @@ class TrainResult:
         size = f"{members} member{'s' * (members > 1)}, {classes} classes"
         return f"{self.reference} ({'live' if self.live else 'not live'}): {size}"
 
-    def _titled(self) -> list[tuple[str, "Metrics"]]:
+    def _titled(self) -> list[tuple[str, Metrics]]:
         from polyvote.ensembling.metrics import TITLES
 
         return [(TITLES[split], metrics) for split, metrics in self.metrics.items()]
@@ -63,13 +63,13 @@ class TrainResult:
         return f"<h3>{html.escape(self._headline())}</h3>{''.join(splits)}"
 
 
-class _Train(Protocol[Keywords]):
+class _Train[**Keywords](Protocol):
     def __call__(
         self, data: str | Path, name: str, *_: Keywords.args, **keywords: Keywords.kwargs
     ) -> TrainResult: ...
 
 
-def _as_train(model: Callable[Keywords, object]) -> Callable[[Any], _Train[Keywords]]:
+def _as_train[**Keywords](model: Callable[Keywords, object]) -> Callable[[Any], _Train[Keywords]]:
     """Gives type checkers and `help()` the dataclass's fields as the keywords."""
     return lambda function: cast(_Train[Keywords], show_keywords(function, model))
 
@@ -123,7 +123,7 @@ def require_training() -> None:
         raise TrainingError("training needs PyTorch; install Polyvote with the `train` extra")
 
 
-def refuse_guessing(manifest: "Manifest") -> None:
+def refuse_guessing(manifest: Manifest) -> None:
     if manifest.guesses:
         raise TrainingError(
             f"{manifest.reference} is no better than guessing, so it was not made live: "

@@ -92,7 +92,7 @@ class ReadingOptions(FileOptions):
         envvar="POLYVOTE_TRAIN_INTENSITY_RANGE",  # `predict` means another thing by this flag
     )
 
-    def reading(self) -> "Reading":
+    def reading(self) -> Reading:
         from polyvote.common.records import validating
         from polyvote.images import Reading
 
@@ -119,7 +119,7 @@ class RunOptions:
         None, "For each network on Ray.", min=1, show_default="an equal share of the cluster"
     )
 
-    def resources(self) -> "Resources":
+    def resources(self) -> Resources:
         from polyvote.training.scheduling.executor import Resources
 
         return Resources(self.device, self.cores, self.ray, self.ray_cores)

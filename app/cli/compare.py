@@ -72,7 +72,7 @@ def compare(
         say(f"Wrote {report}.")
 
 
-def _print_csv(found: "Comparison") -> None:
+def _print_csv(found: Comparison) -> None:
     from polyvote.inference.csv_export import spreadsheet_text
 
     writer = csv.DictWriter(
@@ -90,7 +90,7 @@ def _print_csv(found: "Comparison") -> None:
         writer.writerow(row | texts)
 
 
-def _rows(found: "Comparison") -> Iterator[dict[str, object]]:
+def _rows(found: Comparison) -> Iterator[dict[str, object]]:
     def ends(interval: tuple[float, float] | None) -> dict[str, object]:
         return dict(zip(("low", "high"), interval or (), strict=False))
 
@@ -111,7 +111,7 @@ def _rows(found: "Comparison") -> Iterator[dict[str, object]]:
             yield {"result": test, **dict(difference), **ends(difference.interval)}
 
 
-def _print_tables(found: "Comparison") -> None:
+def _print_tables(found: Comparison) -> None:
     print("Accuracy, and EUC in brackets, both in percent")
     print_table(
         ("data", "recipe", "networks", "seconds", *found.results[0].rules),

@@ -61,7 +61,7 @@ def list_ensembles(home: Home, as_json: Json = False) -> None:
         print_table(("version", "aliases", "members", "classes", "accuracy", "made (UTC)"), rows)
 
 
-def report_abandoned_runs(home: Path) -> list["AbandonedRun"]:
+def report_abandoned_runs(home: Path) -> list[AbandonedRun]:
     from polyvote.registry import abandoned_runs
 
     runs = abandoned_runs(home)
@@ -181,7 +181,7 @@ def unalias(name: str, alias: str, home: Home) -> None:
     print(f"Removed the alias {name}@{alias}.")
 
 
-def _name_and_number(registry: "Registry", text: str, number: int | None) -> tuple[str, int | None]:
+def _name_and_number(registry: Registry, text: str, number: int | None) -> tuple[str, int | None]:
     """Here a bare name picks no version, where elsewhere it means the live one."""
     from polyvote.common.records import Reference, check_name
 
@@ -194,7 +194,7 @@ def _name_and_number(registry: "Registry", text: str, number: int | None) -> tup
 
 
 def _move(
-    registry: "Registry",
+    registry: Registry,
     name: str,
     alias: str,
     number: int | None,

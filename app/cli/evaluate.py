@@ -29,7 +29,7 @@ def evaluate(
         (print_json if as_json else print)(result)
 
 
-def _report_nothing(nothing: "NothingLeftError", as_json: bool) -> None:
+def _report_nothing(nothing: NothingLeftError, as_json: bool) -> None:
     """The training folder itself is no mistake, but it gives no figure."""
     from polyvote.ensembling.metrics import TITLES
 

@@ -93,7 +93,7 @@ def optimize(
             )
 
 
-def _print_sizes(sizes: "list[Size]") -> None:
+def _print_sizes(sizes: list[Size]) -> None:
     print_table(
         ("members", "added", "ms an image", "check accuracy", "tuning log loss", "contribution"),
         (

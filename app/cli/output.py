@@ -29,11 +29,11 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None
         print("  ".join(padded).rstrip())
 
 
-def print_metrics(subject: str, metrics: "Metrics") -> None:
+def print_metrics(subject: str, metrics: Metrics) -> None:
     print(f"{subject}: {metrics}")
 
 
-def print_figures(manifest: "Manifest") -> None:
+def print_figures(manifest: Manifest) -> None:
     from polyvote.ensembling.metrics import TITLES
 
     detailed = {"test", next(iter(manifest.metrics), None)}  # the first covers the most images
@@ -45,7 +45,7 @@ def print_figures(manifest: "Manifest") -> None:
         print(note)
 
 
-def report_new_version(registry: "Registry", manifest: "Manifest", as_json: bool) -> None:
+def report_new_version(registry: Registry, manifest: Manifest, as_json: bool) -> None:
     live = registry.is_live(manifest)
     promotion = f"run `polyvote ensembles promote {manifest.reference}`"
     if as_json:

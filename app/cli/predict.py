@@ -42,7 +42,7 @@ def predict(
     with ensemble:
         stopwatch, timing, failed, total, unfamiliar = Stopwatch(), Timing(), 0, 0, 0
 
-        def results() -> Iterator["Prediction | Failure"]:
+        def results() -> Iterator[Prediction | Failure]:
             nonlocal failed, total, unfamiliar
             for result in ensemble.stream(images, options, timing):
                 failed, total = failed + isinstance(result, Failure), total + 1
@@ -79,7 +79,7 @@ def predict(
         raise NotFoundError("no image was classified")
 
 
-def _print_lines(results: Iterable["Prediction | Failure"]) -> None:
+def _print_lines(results: Iterable[Prediction | Failure]) -> None:
     from polyvote.inference.replies import Failure
 
     for result in results:

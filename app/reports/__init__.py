@@ -18,13 +18,13 @@ if TYPE_CHECKING:
 
 
 def write_report(
-    evidence: Sequence[ReportData], path: Path, comparison: "Comparison | None" = None
+    evidence: Sequence[ReportData], path: Path, comparison: Comparison | None = None
 ) -> None:
     sections = [Findings(each) for each in evidence]
     _write("report.html", path, sections=sections, comparison=comparison)
 
 
-def write_audit_report(audit: "Audit", listing: "Listing", reading: Reading, path: Path) -> None:
+def write_audit_report(audit: Audit, listing: Listing, reading: Reading, path: Path) -> None:
     labels = {str(sample.path): sample.label for sample in listing.samples}
     _write(
         "audit.html", path, audit=audit, labels=labels, picture=partial(picture, reading=reading)

@@ -33,7 +33,7 @@ class LoadedVersion:
         ms_per_image: float,
         footprint_bytes: int,
         decoders: Executor,
-        explain: Callable[["LoadedVersion", ExplainJob], Awaitable[None]],
+        explain: Callable[[LoadedVersion, ExplainJob], Awaitable[None]],
         limits: Limits,
         monitor: Monitor,
     ) -> None:

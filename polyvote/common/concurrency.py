@@ -1,7 +1,6 @@
 """Runs work on other threads, or in a process of its own where a crash must harm nothing."""
 
 import faulthandler
-import itertools
 import os
 import pickle
 import subprocess
@@ -9,22 +8,13 @@ import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TypeVar, cast
+from typing import cast
 
 from polyvote.common.errors import PolyvoteError
 from polyvote.common.machine import usable_cores
 
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 
-
-def batched(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
-    """As `itertools.batched` does from Python 3.12."""
-    rest = iter(items)
-    return iter(lambda: list(itertools.islice(rest, size)), [])
-
-
-def map_ahead(
+def map_ahead[Item, Result](
     function: Callable[[Item], Result], items: Iterable[Item], ahead: int = 64
 ) -> Iterator[Result]:
     """Like `map`, in order, on every core, and at most `ahead` items in front of the consumer."""
@@ -45,7 +35,7 @@ class CrashError(Exception):
     """The isolated process died or ran out of time. The caller knows what that means."""
 
 
-def run_isolated(
+def run_isolated[Result](
     call: Callable[[], Result], *, timeout_s: float, max_memory_bytes: int | None = None
 ) -> Result:
     """Return what a picklable `call` returns, or raise the `PolyvoteError` that it raises."""

@@ -35,7 +35,7 @@ class ImageError(InvalidInputError):
         super().__init__(message)
         self.code = code
 
-    def __reduce__(self) -> tuple[type["ImageError"], tuple[str, str]]:
+    def __reduce__(self) -> tuple[type[ImageError], tuple[str, str]]:
         return type(self), (self.code, str(self))
 
 

@@ -5,7 +5,7 @@ import inspect
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, fields
-from typing import Any, Concatenate, Literal, ParamSpec, TypeVar
+from typing import Any, Concatenate, Literal
 
 from polyvote.common.errors import InvalidInputError
 
@@ -17,18 +17,12 @@ MOST_EXPLAINED = 6  # members whose maps are averaged
 DEFAULT_COVERAGE = 0.95  # of prediction sets
 
 
-Value = TypeVar("Value")
-Owner = TypeVar("Owner")
-Options = TypeVar("Options")
-Result = TypeVar("Result")
-Keywords = ParamSpec("Keywords")
-
 Device = Literal["auto", "cpu", "cuda"]
 Precision = Literal["auto", "fp32", "bf16", "fp16", "int8"]
 Mode = Literal["full", "adaptive"]
 
 
-def setting(default: Value, description: str, **flag: Any) -> Value:
+def setting[Value](default: Value, description: str, **flag: Any) -> Value:
     """A dataclass field that the CLI offers as a flag and as a `POLYVOTE_*` variable."""
     return field(default=default, metadata={"help": description, **flag})
 
@@ -133,7 +127,7 @@ class RequestOptions(PredictOptions):
             raise InvalidInputError("timeout_s must be at least 0.5")
 
 
-def keywords_from(
+def keywords_from[Owner, Value, Options, Result, **Keywords](
     model: Callable[Keywords, Options],
 ) -> Callable[
     [Callable[[Owner, Value, Options], Result]],

@@ -57,24 +57,24 @@ class Fused(NamedTuple):
     winners: Indices  # [images]; a vote may choose another class than the likeliest
 
 
-def _mean(members: Probabilities, fusion: "Fusion") -> Probabilities:
+def _mean(members: Probabilities, fusion: Fusion) -> Probabilities:
     """Over the members that voted: in adaptive mode the others' rows are zeros."""
     return np.asarray(members.sum(axis=0) / members.any(axis=2).sum(axis=0)[:, None])
 
 
-def _weighted(members: Probabilities, fusion: "Fusion") -> Probabilities:
+def _weighted(members: Probabilities, fusion: Fusion) -> Probabilities:
     weights = np.array(fusion.weights)[:, None] * members.any(axis=2)
     return np.asarray(np.einsum("mi,mic->ic", weights / weights.sum(axis=0), members))
 
 
-def _ridge(members: Probabilities, fusion: "Fusion") -> Probabilities:
+def _ridge(members: Probabilities, fusion: Fusion) -> Probabilities:
     assert fusion.ridge is not None  # `choose` has checked
     return fusion.ridge.predict(members)
 
 
 class Rule(NamedTuple):
-    probabilities: Callable[[Probabilities, "Fusion"], Probabilities] = _mean
-    winners: Callable[[Probabilities, "Fusion"], Indices] | None = None
+    probabilities: Callable[[Probabilities, Fusion], Probabilities] = _mean
+    winners: Callable[[Probabilities, Fusion], Indices] | None = None
     """For a rule that counts votes, which choose the label only. Otherwise the likeliest wins."""
     needs: str | None = None
     """The field of `Fusion` that must have been fitted."""

@@ -102,7 +102,9 @@ class Metrics(Record):
         lines = [self.summary()]
         for table in self._tables():
             widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-            lines += [f"  {'  '.join(map(str.ljust, row, widths))}".rstrip() for row in table]
+            lines += [
+                f"  {'  '.join(map(str.ljust, row, widths, strict=True))}".rstrip() for row in table
+            ]
         return "\n".join([*lines, *self.notes()])
 
     def _repr_html_(self) -> str:

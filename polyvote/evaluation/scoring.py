@@ -35,7 +35,7 @@ class Scores:
     failures: tuple[Failure, ...]
     costs_ms: NDArray[np.float64]  # each member's time for an image, with the machine kept busy
 
-    def only(self, rows: list[int]) -> "Scores":
+    def only(self, rows: list[int]) -> Scores:
         return replace(
             self,
             members=self.members[:, rows],

@@ -76,13 +76,13 @@ class Raster:
     padding: NDArray[np.bool] | None = None  # [height, width]: outside the picture, shown black
 
     @classmethod
-    def of(cls, decoded: "Image.Image | Raster") -> "Raster":
+    def of(cls, decoded: Image.Image | Raster) -> Raster:
         if isinstance(decoded, Raster):
             return decoded
         return cls.interleaved(np.atleast_3d(np.asarray(decoded))[None])
 
     @classmethod
-    def interleaved(cls, samples: NDArray[Any]) -> "Raster":
+    def interleaved(cls, samples: NDArray[Any]) -> Raster:
         """From grey or RGB, either of which may be followed by alpha."""
         colours = 1 if samples.shape[-1] < 3 else 3
         return cls.stored(samples, colours, alpha=colours if samples.shape[-1] > colours else None)
@@ -96,7 +96,7 @@ class Raster:
         bits: int | None = None,
         alpha: int | None = None,
         premultiplied: bool = False,
-    ) -> "Raster":
+    ) -> Raster:
         """From samples with a declared depth of `bits`, of which channel `alpha` is opacity."""
         if samples.dtype.kind == "f" and not np.isfinite(samples).all():
             raise ImageError("unsupported", "some samples are NaN or infinite; replace them first")
@@ -111,7 +111,7 @@ class Raster:
     def kind(self) -> SampleKind:
         return "float" if self.samples.dtype.kind == "f" else "integer"
 
-    def inverted(self, bits: int) -> "Raster":
+    def inverted(self, bits: int) -> Raster:
         """The positive of a negative. The pivot is fixed by the type, so files stay comparable."""
         if self.samples.dtype.kind == "i":
             return replace(self, samples=~self.samples)
@@ -119,7 +119,7 @@ class Raster:
         full_scale = self.full_scale and (pivot - self.full_scale[1], pivot - self.full_scale[0])
         return replace(self, samples=pivot - self.samples, full_scale=full_scale)
 
-    def rescaled(self, slope: float, intercept: float) -> "Raster":
+    def rescaled(self, slope: float, intercept: float) -> Raster:
         """In the units of the measurement, such as Hounsfield units."""
         samples = self.samples.astype(np.float32) * slope + intercept
         ends = [end * slope + intercept for end in self.full_scale or ()]

@@ -149,7 +149,7 @@ def _media_type(content: bytes) -> str | None:
 def _error_of(response: httpx.Response) -> ServerError:
     try:
         problem = Problem.model_validate(response.json()["error"])
-    except (ValueError, LookupError, TypeError):  # a proxy's own page
+    except ValueError, LookupError, TypeError:  # a proxy's own page
         code = "too_large" if response.status_code == 413 else "http_error"
         problem = Problem(code=code, message=f"{response.status_code} {response.reason_phrase}")
     return ServerError(problem.code, problem.message)

@@ -144,7 +144,7 @@ class Ensemble:
             prediction.explanation = explanation
 
     @functools.cached_property
-    def explainer(self) -> "Explainer":
+    def explainer(self) -> Explainer:
         from polyvote.inference.activation_maps import Explainer  # onnx is slow to import
 
         return Explainer(self._bundle)

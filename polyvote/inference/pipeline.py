@@ -9,13 +9,14 @@ import os
 from collections.abc import Callable, Generator, Iterable, Sequence
 from contextlib import closing
 from dataclasses import dataclass
+from itertools import batched
 from pathlib import Path
-from typing import TypeVar, cast
+from typing import cast
 
 import numpy as np
 
 from polyvote.common.arrays import Probabilities
-from polyvote.common.concurrency import batched, map_ahead
+from polyvote.common.concurrency import map_ahead
 from polyvote.common.errors import ImageError, InferenceError, PolyvoteError
 from polyvote.common.machine import Stopwatch
 from polyvote.common.options import Mode, PredictOptions
@@ -24,8 +25,6 @@ from polyvote.images import read_image
 from polyvote.images.inputs import EncodedArray, ImageSource, check_array, read_file
 from polyvote.inference.replies import Timing
 from polyvote.models.detector import Detector, is_blank
-
-Source = TypeVar("Source")
 
 Output = Probabilities | PolyvoteError
 """One image's probabilities, [members, classes], or the reason why it has none."""
@@ -78,24 +77,24 @@ class Pipeline:
             self._run(decoded, mode, timing)
         return timing
 
-    def stream(
+    def stream[Source](
         self, sources: Iterable[Source], decode: Callable[[Source], Item], mode: Mode
-    ) -> Generator[tuple[list[Item], Timing], None, None]:
+    ) -> Generator[tuple[Sequence[Item], Timing]]:
         """Batches that have been run, in order and in bounded memory. Close it if you stop early.
 
         `decode` is called on many threads, and is `Pipeline.decode` with whatever the caller adds.
         """
 
-        def run(batch: list[Item]) -> tuple[list[Item], Timing]:
+        def run(batch: Sequence[Item]) -> tuple[Sequence[Item], Timing]:
             timing = self.run_batch(batch, mode)
             timing.decode = sum(item.decode_ms for item in batch)
             return batch, timing
 
         decoded = map_ahead(decode, sources, ahead=2 * self.batch_size)
         # Closed here, or a traceback that a notebook keeps would keep the decoding threads too.
-        with closing(cast(Generator[Item, None, None], decoded)):
+        with closing(cast(Generator[Item], decoded)):
             # The next batch fills the workers that the end of this one leaves idle.
-            yield from map_ahead(run, batched(decoded, self.batch_size), ahead=1)
+            yield from map_ahead(run, batched(decoded, self.batch_size, strict=False), ahead=1)
 
     def _preprocess(self, image: ImageSource, options: PredictOptions) -> Prepared:
         if isinstance(image, EncodedArray):

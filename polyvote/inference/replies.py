@@ -160,7 +160,7 @@ class Timing(BaseModel):
     total: float = 0.0
     members: dict[str, float] = Field(default_factory=dict)
 
-    def add(self, other: "Timing") -> None:
+    def add(self, other: Timing) -> None:
         """Add the time that a batch took."""
         self.fusion += other.fusion
         self.decode += other.decode

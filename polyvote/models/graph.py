@@ -177,7 +177,10 @@ def normalising_model(preprocessing: Preprocessing) -> onnx.ModelProto:
         helper.make_node("Add", ["scaled", "shift"], ["image"]),
     ]
     terms = map(
-        numpy_helper.from_array, preprocessing.scale_and_shift[..., None, None], ("scale", "shift")
+        numpy_helper.from_array,
+        preprocessing.scale_and_shift[..., None, None],
+        ("scale", "shift"),
+        strict=True,
     )
     value, size = helper.make_tensor_value_info, [preprocessing.height, preprocessing.width]
     pixels = value("pixels", onnx.TensorProto.UINT8, ["batch", *size, 3])

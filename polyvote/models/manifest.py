@@ -298,7 +298,7 @@ class Bundle:
         replaced = self.variants[precision].files if precision in self.variants else {}
         return replaced.get(member.sha256, member.sha256)
 
-    def with_detector(self, content: bytes, folder: Path, *, rejects_blanks: bool) -> "Bundle":
+    def with_detector(self, content: bytes, folder: Path, *, rejects_blanks: bool) -> Bundle:
         """Its file is written in `folder`."""
         (path := folder / (digest := hash_bytes(content))).write_bytes(content)
         stored = StoredDetector(

@@ -32,7 +32,7 @@ class Used:
     looks: frozenset[str] = frozenset()
     """Perceptual hashes. Private, since a blurred outline of an image can be made from one."""
 
-    def __or__(self, other: "Used") -> "Used":
+    def __or__(self, other: Used) -> Used:
         return Used(
             self.hashes | other.hashes, self.groups | other.groups, self.looks | other.looks
         )

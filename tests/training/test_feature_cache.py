@@ -19,7 +19,9 @@ def test_only_what_is_new_is_computed(tmp_path):
     images, compute = torch.randn(6, 100), Doubling()
     FeatureCache(tmp_path / "cache", 1 << 20).through("a", images[::2], compute)
     later = FeatureCache(tmp_path / "cache", 1 << 20)
-    assert all(map(torch.equal, later.through("a", images, compute), Doubling()(images)))
+    assert all(
+        map(torch.equal, later.through("a", images, compute), Doubling()(images), strict=True)
+    )
     assert compute.images == 6
     later.through("other layers", images, compute)
     assert compute.images == 12

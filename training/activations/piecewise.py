@@ -40,7 +40,7 @@ class Ramp:
             return torch.relu(x)
         return hardtanh(x, min(0, self.end), max(0, self.end))
 
-    def within(self, low: float, high: float) -> "Piece | None":
+    def within(self, low: float, high: float) -> Piece | None:
         """The simplest piece that equals this one from `low` to `high`, or None for zero."""
         if self.end > 0:
             return POSITIVE if high <= self.end else self
@@ -61,7 +61,7 @@ class Dome:
         # The root, except at the very rim, where its slope would be infinite.
         return square / hardtanh(square, _RIM * top, top).sqrt()
 
-    def within(self, low: float, high: float) -> "Piece | None":
+    def within(self, low: float, high: float) -> Piece | None:
         nearest = [min(max(each, low), high) for each in self.centre]
         return None if math.dist(nearest, self.centre) > self.radius else self
 
@@ -71,7 +71,7 @@ class One:
     def __call__(self, x: Tensor) -> Tensor:
         return torch.ones((), dtype=x.dtype, device=x.device)
 
-    def within(self, low: float, high: float) -> "Piece | None":
+    def within(self, low: float, high: float) -> Piece | None:
         return self
 
 

@@ -49,7 +49,7 @@ def _auto(images: ImageSet, seed: int) -> BatchTransform:
         return image
 
     def apply(draws: Sequence[Draw], originals: Levels) -> Levels:
-        batch = np.stack(list(map(mirrored, saturate(originals), draws)))
+        batch = np.stack(list(map(mirrored, saturate(originals), draws, strict=True)))
         return transform([draw._replace(kind="jitter") for draw in draws], batch)
 
     return apply

@@ -35,7 +35,7 @@ class Trial:
     networks_by_members: list[int]
     """How many networks the first member comes to, the first two, and so on."""
     seconds: float
-    details: "TrialDetails | None" = None
+    details: TrialDetails | None = None
     weights: Weights | None = None
     """Where cross-validation gave better ones than the tuning split can."""
 

@@ -81,7 +81,7 @@ class PixelCache:
             image[...] = np.frombuffer(data, np.uint8).reshape(self._shape)
         return batch
 
-    def pixels_of(self, image: "Image") -> Pixels:
+    def pixels_of(self, image: Image) -> Pixels:
         return np.asarray(self.read([image.slot])[0])
 
     def close(self) -> None:

@@ -9,7 +9,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import cycle
-from typing import Literal, TypeVar, get_args
+from typing import Literal, get_args
 
 from polyvote.common.errors import DataError
 from polyvote.common.files import hash_bytes
@@ -20,8 +20,6 @@ Part = Literal["train", "tuning", "check", "test"]
 
 SET_ASIDE: tuple[Part, ...] = ("tuning", "check")
 SET_ASIDE_SHARE = 0.1
-
-Key = TypeVar("Key", bound=Hashable)
 
 
 @dataclass(slots=True)
@@ -207,7 +205,9 @@ def _class_counts(clusters: list[_Cluster]) -> Counter[str]:
     return Counter(image.sample.label for cluster in clusters for image in cluster.images)
 
 
-def group_by(images: Iterable[Image], key: Callable[[Image], Key]) -> dict[Key, list[Image]]:
+def group_by[Key: Hashable](
+    images: Iterable[Image], key: Callable[[Image], Key]
+) -> dict[Key, list[Image]]:
     gathered = defaultdict(list)
     for image in images:
         gathered[key(image)].append(image)

@@ -96,7 +96,10 @@ def find_stages(network: Any) -> list[Stage]:
         stages = [network.get_submodule(f"layer{number}") for number in range(1, 5)]
     else:
         return []
-    return [Stage(stem, STEM_STRIDE, pooled=False), *map(Stage, stages, STAGE_STRIDES)]
+    return [
+        Stage(stem, STEM_STRIDE, pooled=False),
+        *map(Stage, stages, STAGE_STRIDES, strict=False),
+    ]
 
 
 class Pooling(nn.Module):

@@ -9,7 +9,7 @@ import functools
 import sys
 from collections.abc import Awaitable, Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import Any
 
 from fastapi import APIRouter, Request, Response
 from pydantic import BaseModel, Field, create_model
@@ -30,7 +30,6 @@ from polyvote.inference.batcher import ImageFile
 from polyvote.inference.replies import Failure, PredictReply
 from polyvote.models.manifest import Manifest
 
-Options = TypeVar("Options", bound=PredictOptions)
 ReadBody = Callable[[], Awaitable[tuple[Sequence[ImageFile], PredictOptions]]]
 _FILE_FIELDS = ("files", "file")
 _HOW_TO_SEND = "send images as multipart `files`, as in `curl -F files=@a.png`, or one as the body"
@@ -56,7 +55,9 @@ def parameters_model(
     return create_model(options.__name__, __base__=base, **fields)
 
 
-def read_options(options: type[Options], parameters: BaseModel, max_pixels: int) -> Options:
+def read_options[Options: PredictOptions](
+    options: type[Options], parameters: BaseModel, max_pixels: int
+) -> Options:
     """The options that a request set. It may lower the server's `max_pixels`, but not raise it."""
     given = {
         field.name: field.metadata.get("parser", lambda value: value)(

@@ -270,7 +270,7 @@ class _PaddedSession:
             gc.collect()
 
 
-def split_after_stem(path: Path) -> "tuple[ModelProto | None, ModelProto]":
+def split_after_stem(path: Path) -> tuple[ModelProto | None, ModelProto]:
     """The stem, if the member has one, and the body. The stem stays in float32 under fp16."""
     from polyvote.models.graph import load_graph
 
