@@ -58,7 +58,7 @@ def cleanlab_order(features, targets, folds):
     left, sizes, _ = np.linalg.svd(scale(features.astype(float)), full_matrices=False)
     answers = [
         cross_val_predict(
-            LogisticRegression(C=strength, max_iter=300),
+            LogisticRegression(alpha=1 / strength, max_iter=300),
             left * sizes,  # the same fit, in fewer columns
             targets,
             cv=PredefinedSplit(folds % 5),

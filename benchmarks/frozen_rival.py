@@ -16,7 +16,10 @@ from polyvote.training.networks.pretrained import PRETRAINED, fetch_weights
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"  # it has no time limit, so any will do
 PREPROCESSING = Preprocessing(height=224, width=224)
 CLASSIFIERS = [
-    {"classifier": [LogisticRegression(max_iter=1000)], "classifier__C": [0.001, 0.01, 0.1, 1, 10]},
+    {
+        "classifier": [LogisticRegression(max_iter=1000)],
+        "classifier__alpha": [1e3, 100, 10, 1, 0.1],
+    },
     {"classifier": [SVC()], "classifier__C": [1, 3, 10, 30, 100]},
 ]
 
