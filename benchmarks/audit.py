@@ -14,7 +14,6 @@ from pathlib import Path
 from unittest import mock
 
 import numpy as np
-from cleanlab.rank import get_label_quality_scores
 from PIL import Image, ImageEnhance
 from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import PredefinedSplit, cross_val_predict
@@ -55,6 +54,8 @@ def wrong_labels(samples, seed, home):
 
 def cleanlab_order(features, targets, folds):
     """From the same features and folds, with the regression that suits them best of three."""
+    from cleanlab.rank import get_label_quality_scores  # in the `bench` extra
+
     left, sizes, _ = np.linalg.svd(scale(features.astype(float)), full_matrices=False)
     answers = [
         cross_val_predict(

@@ -151,7 +151,8 @@ def write_clean_table(audited: Audited, path: Path) -> None:
         writer = csv.writer(file, quoting=csv.QUOTE_ALL)
         writer.writerow([*COLUMNS, "note"])
         for image in audited.kept:
-            sample, place = image.sample, image.sample.path.absolute()
+            sample = image.sample
+            place = sample.path.parent.resolve() / sample.path.name
             inside = place.relative_to(folder) if place.is_relative_to(folder) else place
             group, note = sample.group or groups.get(image.slot), notes.get(str(sample.path))
             cells = inside.as_posix(), sample.label, sample.split, sample.fold, group, note

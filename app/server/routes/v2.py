@@ -81,7 +81,7 @@ _AllParameters = parameters_model(PredictOptions, _Parameters, omit=JSON_ONLY)
 class InferRequest(BaseModel):
     id: str | None = None
     inputs: tuple[_Input]
-    outputs: list[_Output] = Field(default_factory=list, max_length=3)
+    outputs: list[_Output] = Field(default_factory=list, max_length=4)
     if TYPE_CHECKING:
         parameters: _Parameters
     else:
