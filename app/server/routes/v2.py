@@ -65,7 +65,7 @@ class _OutputParameters(_TensorParameters):
 
 
 class _Output(BaseModel):
-    name: Literal["probabilities", "label", "votes"]
+    name: Literal["probabilities", "label", "votes", "needs_review"]
     parameters: _OutputParameters = _OutputParameters()
 
 
