@@ -82,14 +82,13 @@ def gather_answers(
     checked = complete & (sides == 1)
     # Look-alikes flatter every member, and most of all those that would do worst on new images.
     rows = np.concatenate([np.ones(len(data.parts["tuning"]), bool), (voters > 0) & ~checked])
-    strict = np.stack([each.strict[rows] for each in networks])
-    weights = weigh_by_loss(strict, data.dataset.targets[data.compared[rows]])
+    strict = np.stack([each.strict for each in networks])
+    weights = weigh_by_loss(strict[:, rows], data.dataset.targets[data.compared[rows]])
     whole = {"cross_validation": joined(SET_ASIDE, voters > 0)}
     if not data.dataset.is_grouped:
-        stricter = np.stack([each.strict for each in networks])
-        answered = np.asarray(stricter.any(axis=(0, 2)))
+        answered = np.asarray(strict.any(axis=(0, 2)))
         targets = data.dataset.targets[data.compared[answered]]
-        whole["look_alikes_apart"] = LabelledOutputs(stricter[:, answered], targets)
+        whole["look_alikes_apart"] = LabelledOutputs(strict[:, answered], targets)
     halves = {
         "tuning": joined(["tuning"], complete & ~checked),
         "check": joined(["check"], checked),
