@@ -34,13 +34,18 @@ class RemoteStore:
             )
         self._url, self._registry_id = url, registry_id
 
-    def read_store_id(self) -> str:
-        """By this a machine knows that it has the registry's store. Empty if there is none."""
+    def has_store_id(self, store_id: str | None) -> bool:
+        """By this a machine knows that it has the registry's store."""
+        with self.open(f"{_STORE_ID_FILE}-{store_id}") as file:
+            if file:
+                return True
+        # Stores that were first used before release 0.5.0 have the id in one file.
         with self.open(_STORE_ID_FILE) as file:
-            return file.read().decode() if file else ""
+            return file is not None and file.read().decode() == store_id
 
-    def write_store_id(self, store_id: str) -> None:
-        with self._access(_STORE_ID_FILE, writing=True) as (store, path):
+    def add_store_id(self, store_id: str) -> None:
+        """A file for each, since a killed writer's upload may land after the next writer's."""
+        with self._access(f"{_STORE_ID_FILE}-{store_id}", writing=True) as (store, path):
             store.pipe_file(path, store_id.encode())
 
     @contextlib.contextmanager

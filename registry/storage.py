@@ -167,17 +167,17 @@ class Storage:
 
     def check_store(self) -> bool:
         """Whether the store given is the registry's. Raises if its files are in another."""
-        found = self._remote.read_store_id() if self._remote else None
         with self._database.read_session() as session:
             store_id = queries.identity(session).store_id
-        if store_id and found != store_id and self._referenced():
+        matches = self._remote.has_store_id(store_id) if self._remote else not store_id
+        if store_id and not matches and self._referenced():
             given = "they are not in the one given" if self._remote else "none was given"
             raise StorageError(
                 f"this registry keeps its files in a store, and {given}; set POLYVOTE_STORE_URL "
                 "as on the other machines"
             )
         # A registry in the home has every file there too, so any store will do.
-        return not self._shared or found == store_id
+        return not self._shared or matches
 
     def _adopt_store(self) -> None:
         needed, store_id = self._referenced(probes=False), uuid.uuid4().hex
@@ -188,7 +188,7 @@ class Storage:
         for digest in needed:
             self.files.put(self.files.path(digest), digest)
         if self._remote:
-            self._remote.write_store_id(store_id)
+            self._remote.add_store_id(store_id)
         with self._database.write_session() as session:
             queries.identity(session).store_id = store_id if self._remote else None
 

@@ -4,7 +4,9 @@ import dataclasses
 import socket
 import subprocess
 import sys
+from pathlib import Path
 
+import fsspec
 import pytest
 from s3fs import S3FileSystem
 
@@ -12,6 +14,7 @@ from polyvote.common.errors import DamagedFileError, StorageError
 from polyvote.common.records import Reference
 from polyvote.models.gate import save_probes, synthetic_probes
 from polyvote.registry import Registry, Sharing
+from polyvote.registry.file_store import RemoteStore
 from tests.support.models import RED, colour_bundle, expected, picture, write_colours
 from tests.support.server import REFERENCE, serving, stored_files, wait_for
 
@@ -128,6 +131,22 @@ def test_a_store_can_be_corrected_while_empty_and_added_later(machine, s3, home,
     machine("b").resolve(COLOURS).bundle.verify()
     with pytest.raises(StorageError, match="not in the one given"):
         misconfigured.add_version(other)
+
+
+def test_a_killed_writers_late_upload_locks_nobody_out(machine, sharing, tmp_path):
+    machine("a").add_version(bundle := colour_bundle(tmp_path))
+    store, root = fsspec.url_to_fs(sharing.store_url, use_listings_cache=False)
+    [claim] = store.glob(f"{root}/*/claim*")
+    RemoteStore(sharing.store_url, Path(claim).parent.name).add_store_id("never-committed")
+    assert machine("b").add_version(bundle).version == 2
+
+
+def test_a_store_with_its_id_in_one_file_is_still_the_registrys(machine, sharing, tmp_path):
+    machine("a").add_version(bundle := colour_bundle(tmp_path))
+    store, root = fsspec.url_to_fs(sharing.store_url, use_listings_cache=False)
+    [claim] = store.glob(f"{root}/*/claim*")
+    store.mv(claim, str(Path(claim).with_name("claim")))
+    assert machine("b").add_version(bundle).version == 2
 
 
 def test_a_restored_database_costs_no_probes(machine, sharing, postgres, with_probes):

@@ -43,7 +43,8 @@ def stored_files(home):
     """In the remote store, if the environment names one."""
     if url := os.environ.get("POLYVOTE_STORE_URL"):
         store, root = fsspec.url_to_fs(url, use_listings_cache=False)
-        return sorted(name for path in store.find(root) if (name := Path(path).name) != "claim")
+        names = (Path(path).name for path in store.find(root))
+        return sorted(name for name in names if not name.startswith("claim"))
     return sorted(path.name for path in (home / "store").glob("*"))
 
 
