@@ -10,7 +10,8 @@ import onnx
 from onnx import helper
 
 from benchmarks.work import count_operations
-from polyvote.engines import ENGINES, ModelConfig
+from polyvote.engines import ENGINES, ModelSpec
+from polyvote.images.preprocessing import Preprocessing
 from polyvote.models.graph import Graph
 from polyvote.training.quantising.qdq import candidates, observe, quantise
 from polyvote.training.quantising.variant import METHODS
@@ -31,18 +32,17 @@ def best_rate(plan):
     image = random.normal(size=(1, 3, SIDE, SIDE)).astype(np.float32)
     with tempfile.TemporaryDirectory() as folder:
         path = save_graph(Path(folder, "wide.onnx"), nodes, weights, ("n", 3, SIDE, SIDE))
-        work = count_operations(path)
+        work = count_operations(onnx.load(path))
         if plan.precision == "int8":
             graph = Graph(onnx.load(path))
             seen = observe(graph, [node.input[0] for node in candidates(graph)], image)
             onnx.save(quantise(graph, seen, METHODS[0]), path)
-        run = ENGINES[plan.engine, plan.device].load(
-            ModelConfig(path, SIDE, SIDE, 1, plan.workers), plan
-        )
+        spec = ModelSpec("wide", path, Preprocessing(height=SIDE, width=SIDE))
+        run = ENGINES[plan.engine, plan.device].load(spec, plan, max_images=1, streams=plan.workers)
     rates, calls = [], 4 * plan.workers
     with ThreadPoolExecutor(plan.workers) as workers:
         for _ in range(4):
             started = time.perf_counter()
-            list(workers.map(run, [image] * calls))
+            list(workers.map(run, [[image]] * calls))
             rates.append(calls * work / (time.perf_counter() - started))
     return max(rates)

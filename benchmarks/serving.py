@@ -2,6 +2,7 @@
 
 import contextlib
 import statistics
+import sys
 import time
 from collections import defaultdict
 
@@ -11,12 +12,18 @@ from benchmarks import limit
 from benchmarks.clients import CLIENTS, drive, only, peer, resident_mb, running
 from benchmarks.report import print_machine, print_table
 from benchmarks.work import count_operations
-from polyvote.common.options import EngineOptions
+from polyvote.common.options import EngineOptions, PredictOptions
+from polyvote.engines.specs import model_specs
 from polyvote.inference.ensemble import Ensemble
 from tests.support.server import POLYVOTE
 
 ROUNDS, LONE_REQUESTS, GPU_REPEATS = 3, 8, 12
 OURS, ADAPTIVE, EXACT = "Polyvote, default settings", "Polyvote, adaptive", "LitServe, ONNX Runtime"
+UNSHARED = """
+import math, polyvote.app.cli, polyvote.models.sharing
+polyvote.models.sharing.MIN_WORK = math.inf
+polyvote.app.cli.main()
+"""
 
 
 def commands_for(bundle, home, on_gpu):
@@ -27,10 +34,10 @@ def commands_for(bundle, home, on_gpu):
         paths = [bundle.files[bundle.runs_as(member, precision)] for member in members]
         return peer("lit", engine, size, paths, *flags)
 
-    commands = {
-        OURS: [*POLYVOTE, "serve", "--home", home, "--ensemble", bundle.manifest.reference],
-        EXACT: lit("onnxruntime", "fp32"),
-    }
+    serve = "serve", "--home", home, "--ensemble", bundle.manifest.reference
+    commands = {OURS: [*POLYVOTE, *serve], EXACT: lit("onnxruntime", "fp32")}
+    if len(model_specs(bundle, "fp32")) > len(members):
+        commands["Polyvote, nothing shared"] = [sys.executable, "-c", UNSHARED, *serve]
     if on_gpu:
         return commands | {f"{EXACT}, four workers": lit("onnxruntime", "fp32", "--workers", "4")}
     commands["LitServe, OpenVINO"] = lit("openvino", "fp32")
@@ -89,15 +96,15 @@ def main(samples, bundle, home):
     )
     print(f"Polyvote ran {plan}. HTTP reaches {rate[OURS] / engine:.0%} of its engine's own rate.")
     if not on_gpu:
-        work = sum(count_operations(bundle.files[m.sha256]) for m in bundle.manifest.members)
+        work = sum(count_operations(spec.load()) for spec in model_specs(bundle, "fp32"))
         best = limit.best_rate(plan)
         print(f"That is {rate[OURS] * work / best:.0%} of the processor's {best / 1e9:.0f} GOP/s.")
 
 
 def engine_rate(bundle, home, photos):
     """The members alone: no HTTP, and the images decoded beforehand."""
-    prepared = [(bundle.manifest.members[0].preprocessing.decode(photo),) for photo in photos]
     with Ensemble(bundle, EngineOptions(), home) as ensemble:
+        prepared = [ensemble.decode(photo, PredictOptions())[0] for photo in photos]
         ensemble.run(prepared[:8])
         started = time.perf_counter()
         ensemble.run(prepared)

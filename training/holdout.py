@@ -16,7 +16,7 @@ from polyvote.common.files import hash_bytes, hash_pixels
 from polyvote.common.options import PredictOptions
 from polyvote.evaluation.scoring import NEAR_DUPLICATE, Scores, score
 from polyvote.images.inputs import read_file
-from polyvote.images.near_duplicates import find_near_duplicates, perceptual_hash, thumbnail
+from polyvote.images.near_duplicates import thumbnail
 from polyvote.images.preprocessing import Preprocessing
 from polyvote.inference.ensemble import Ensemble
 from polyvote.inference.replies import Failure
@@ -26,7 +26,7 @@ from polyvote.models.manifest import Bundle, Manifest
 from polyvote.models.provenance import Provenance, Used
 from polyvote.registry import Registry
 from polyvote.training.datasets import Sample, list_samples
-from polyvote.training.datasets.decoding import Image, link_near_duplicates
+from polyvote.training.datasets.decoding import Image, hash_copies, link_near_duplicates
 from polyvote.training.datasets.splits import SET_ASIDE, halve
 from polyvote.training.progress import Progress
 
@@ -171,6 +171,7 @@ class RefitData:
     parts: dict[str, LabelledOutputs]  # tuning and check
     images: dict[str, list[Image]]
     costs_ms: list[float]  # each member's time for an image, with every core busy
+    shared_ms: float  # the same for the layers that members share
     left_out: int
     failures: tuple[Failure, ...]
     largest: Preprocessing
@@ -256,6 +257,7 @@ def gather_refit_data(
         },
         images=parts,
         costs_ms=scores.costs_ms.tolist(),
+        shared_ms=scores.shared_ms,
         left_out=sum(holdout.left_out.values()),
         failures=scores.failures,
         largest=max((m.preprocessing for m in manifest.members), key=lambda p: p.height * p.width),
@@ -264,14 +266,14 @@ def gather_refit_data(
 
 
 def _as_used(ensemble: Ensemble, samples: Sequence[Sample], progress: Progress) -> Used:
-    hashes, smalls = set(), []
+    hashes, smalls, labels = set(), [], []
     decoded = map_ahead(lambda sample: ensemble.decode(sample.path, PredictOptions())[0], samples)
     for done, image in enumerate(decoded, 1):
         progress.update("Reading the images to leave out", done, len(samples))
         if isinstance(image, tuple):
             hashes.add(hash_pixels(image[0]))
             smalls.append(thumbnail(image[0]))
+            labels.append(samples[done - 1].label)
     groups = (key for each in samples if (key := each.group_key))
-    distinct = (smalls[n] for own in find_near_duplicates(smalls) for n in own)
-    looks = (perceptual_hash(small) for small in distinct if small is not None)
+    looks = (look for own in hash_copies(smalls, labels) for look in own.values())
     return Used(frozenset(hashes), frozenset(groups), frozenset(looks))

@@ -185,9 +185,14 @@ def _refit(
         held_out.parts,
     )
     sizes = rank_sizes(
-        source.member_names, held_out.costs_ms, parts["tuning"], parts["check"], budget_ms
+        source.member_names,
+        held_out.costs_ms,
+        parts["tuning"],
+        parts["check"],
+        budget_ms,
+        held_out.shared_ms,
     )
-    names = members_to_keep(sizes, wanted.max_members or math.inf, budget_ms)
+    names = members_to_keep(sizes, wanted.max_members or math.inf, budget_ms, held_out.shared_ms)
     kept = [index for index, name in enumerate(source.member_names) if name in names]
     checked_on = len(source.calibration.truths) if source.calibration else 0
     more_to_learn = min(len(parts["check"].targets), MOST_CHECK_IMAGES) > checked_on

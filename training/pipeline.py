@@ -13,7 +13,7 @@ from polyvote.common.files import hash_bytes
 from polyvote.common.records import LIVE, check_name
 from polyvote.engines import REFERENCE
 from polyvote.images import Reading
-from polyvote.models.gate import MIN_IMAGES
+from polyvote.models.gate import MIN_ORIGINALS
 from polyvote.models.manifest import Manifest
 from polyvote.registry import Registry, storage_errors
 from polyvote.training.assembly import assemble, probe_images, repeating_flags, training_record
@@ -166,7 +166,7 @@ def _plan(
         recipe = budget.plan(job.recipe, costs)
         checkpoints.write(saved.name, recipe.model_dump_json().encode())
 
-    if int8 and budget.fill and costs.held_out_images >= 2 * MIN_IMAGES:
+    if int8 and budget.fill and costs.held_out_images >= 2 * MIN_ORIGINALS:
         needed = costs.int8_seconds(plan_networks(recipe, job.seed))
         if needed <= _INT8_SHARE * seconds:
             return Plan(recipe, dataclasses.replace(budget, seconds=seconds - needed), int8=True)

@@ -13,6 +13,7 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
+import onnx
 import torch
 
 from benchmarks.gpu import feeding, rivals
@@ -120,7 +121,7 @@ def main(given, folder):
         networks, members = zip(*own[:count], strict=True)
         bundle = Bundle(Manifest.of(kind, members), files)
         found = time_engines(networks, bundle, preprocessing, pixels, given, engines)
-        report(f"{count} {kind} members", found, count * count_operations(path), peak)
+        report(f"{count} {kind} members", found, count * count_operations(onnx.load(path)), peak)
 
 
 def works(name, device):

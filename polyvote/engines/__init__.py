@@ -3,11 +3,10 @@
 import functools
 
 from polyvote.common.errors import InvalidInputError
-from polyvote.engines.cpu import ModelConfig
 from polyvote.engines.gpu.onnx_runtime import OnnxRuntimeGpu
 from polyvote.engines.gpu.pytorch import CompiledPyTorch
 from polyvote.engines.gpu.tensorrt import TensorRt
-from polyvote.engines.interface import Engine, MemberSpec, Plan, library_key
+from polyvote.engines.interface import Engine, ModelSpec, Plan, library_key
 from polyvote.engines.onnx_runtime import OnnxRuntimeCpu
 from polyvote.engines.open_vino import OpenVinoCpu
 
@@ -16,8 +15,7 @@ __all__ = [
     "INT8",
     "REFERENCE",
     "Engine",
-    "MemberSpec",
-    "ModelConfig",
+    "ModelSpec",
     "Plan",
     "check_engine_name",
     "machine_key",

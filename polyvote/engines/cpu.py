@@ -4,46 +4,36 @@ import math
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
+from typing import Any
+
+from numpy.typing import NDArray
 
 from polyvote.common.arrays import Floats, Pixels
 from polyvote.common.errors import LoadError
 from polyvote.common.machine import Stopwatch
-from polyvote.engines.interface import Engine, Inputs, MemberSpec, Output, Plan, Session
+from polyvote.engines.interface import Engine, Inputs, ModelSpec, Output, Plan, Session
 from polyvote.images.preprocessing import Preprocessing
 
-Runner = Callable[[Floats], Floats]
-"""Normalised float32 [n, 3, height, width] to the model's first output. Safe across threads."""
+Runner = Callable[[Sequence[NDArray[Any]]], list[NDArray[Any]]]
+"""From a model's inputs to its outputs, in the order of its spec. Safe across threads."""
 
 # A batch ends with some workers idle. Several rounds of work make that tail small.
 _ROUNDS_PER_BATCH = 4
-
-
-@dataclass(frozen=True)
-class ModelConfig:
-    """A model, and the shapes and concurrency that it will be called with."""
-
-    path: Path
-    height: int
-    width: int
-    max_images: int
-    streams: int
-    cache: Path | None = None
 
 
 class CpuEngine(Engine):
     """A subclass gives its `name`, `packages` and `precisions`, and loads one model."""
 
     @abstractmethod
-    def load(self, config: ModelConfig, plan: Plan) -> Runner: ...
+    def load(self, spec: ModelSpec, plan: Plan, *, max_images: int, streams: int) -> Runner:
+        """For calls of up to `max_images`, of which `streams` may run at once."""
 
     def plans(self, precision: str, *, cores: int, members: int) -> list[Plan]:
         layout = partial(Plan.for_cores, self.name, self.device, precision, cores=cores)
         return [layout(members=members), layout(members=1)]
 
-    def create_session(self, specs: Sequence[MemberSpec], plan: Plan) -> Session:
+    def create_session(self, specs: Sequence[ModelSpec], plan: Plan) -> Session:
         return _CpuSession(self, specs, plan)
 
 
@@ -51,7 +41,7 @@ class _CpuSession:
     groups_members = False
     min_early_exit_images = 1
 
-    def __init__(self, engine: CpuEngine, specs: Sequence[MemberSpec], plan: Plan) -> None:
+    def __init__(self, engine: CpuEngine, specs: Sequence[ModelSpec], plan: Plan) -> None:
         self._engine, self._specs, self._plan = engine, specs, plan
         # One 224 px image keeps a core busy. Smaller ones are grouped to share a pass over weights.
         pixels = max(spec.preprocessing.height * spec.preprocessing.width for spec in specs)
@@ -60,16 +50,15 @@ class _CpuSession:
         with ThreadPoolExecutor(plan.workers) as loaders:
             self._runners = list(loaders.map(self._load, specs))
 
-    def _load(self, spec: MemberSpec) -> Runner:
+    def _load(self, spec: ModelSpec) -> Runner:
         # In adaptive mode the first members do most of the work, so they get more of the workers.
-        streams, size = math.ceil(self._plan.workers / (spec.rank // 2 + 1)), spec.preprocessing
-        config = ModelConfig(
-            spec.path, size.height, size.width, self._images_per_call, streams, spec.cache
-        )
+        streams = math.ceil(self._plan.workers / (spec.rank // 2 + 1))
         try:
-            return self._engine.load(config, self._plan)
+            return self._engine.load(
+                spec, self._plan, max_images=self._images_per_call, streams=streams
+            )
         except Exception as error:  # the engines' errors share no narrower base
-            raise LoadError(f"{self._plan} cannot load member {spec.name}: {error}") from error
+            raise LoadError(f"{self._plan} cannot load {spec.name}: {error}") from error
 
     def preprocess(self, pixels: Pixels, preprocessing: Preprocessing) -> Floats:
         return preprocessing.normalise(pixels)
@@ -80,11 +69,12 @@ class _CpuSession:
         count = min(images, balanced * math.ceil(images / self._images_per_call / balanced))
         return [slice(images * n // count, images * (n + 1) // count) for n in range(count)]
 
-    def run(self, members: Sequence[int], inputs: Inputs) -> list[Output]:
-        outputs = []
-        for index in members:
-            stopwatch = Stopwatch()
-            values = self._runners[index](inputs[self._specs[index].preprocessing])
+    def run(self, models: Sequence[int], inputs: Inputs) -> list[Output]:
+        tensors, outputs = dict(inputs), []
+        for index in models:
+            spec, stopwatch = self._specs[index], Stopwatch()
+            values = self._runners[index]([tensors[each] for each in spec.inputs])
+            tensors.update(zip(spec.writes, values, strict=False))
             outputs.append(Output(values, stopwatch.ms))
         return outputs
 

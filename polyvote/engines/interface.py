@@ -1,23 +1,28 @@
 """What an engine is: something that loads ONNX members and runs batches through them."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, Self
 
 from numpy.typing import NDArray
 from pydantic import Field
 
-from polyvote.common.arrays import Floats, Pixels
+from polyvote.common.arrays import Pixels
 from polyvote.common.files import hash_bytes
 from polyvote.common.machine import processor
 from polyvote.common.records import Record
 from polyvote.images.preprocessing import Preprocessing
 
-Inputs = Mapping[Preprocessing, NDArray[Any]]
-"""The same images, once for each preprocessing that the members use."""
+if TYPE_CHECKING:
+    from onnx import ModelProto
+
+    from polyvote.models.sharing import Tensor
+
+type Inputs = Mapping[Preprocessing | Tensor, NDArray[Any]]
+"""The same images once for each preprocessing, and what shared layers have made of them."""
 
 
 class Plan(Record):
@@ -63,27 +68,71 @@ class Plan(Record):
 
 
 @dataclass(frozen=True)
-class MemberSpec:
-    """One member, as an engine needs to know it."""
+class ModelSpec:
+    """One model for an engine to run: a member, what is left of one, or layers that some share."""
 
     name: str
     path: Path
+    """The member's file that it comes from."""
     preprocessing: Preprocessing
-    outputs: int
-    """For each image: a value for each class, and then any features."""
+    outputs: int = 0
+    """For each image, a member's values: one for each class, and then any features."""
+    members: tuple[int, ...] = (0,)
+    """The positions of those that need it."""
     rank: int = 0
     """Its position in the order of adaptive mode."""
     cache: Path | None = None
-    """A folder of this file's own, for what an engine has compiled."""
+    """A folder of this model's own, for what an engine has compiled."""
+    reads: tuple[Preprocessing | Tensor, ...] = ()
+    """Its inputs, unless the image is the only one."""
+    writes: tuple[Tensor, ...] = ()
+    """What shared layers hand on."""
+    rewritten: Callable[[], ModelProto] | None = None
+    """Makes the model, where it is not the file as it stands."""
+
+    @property
+    def inputs(self) -> tuple[Preprocessing | Tensor, ...]:
+        return self.reads or (self.preprocessing,)
+
+    @property
+    def input_shapes(self) -> list[tuple[int, ...]]:
+        """For one image."""
+        return [
+            (3, each.height, each.width) if isinstance(each, Preprocessing) else each.shape
+            for each in self.inputs
+        ]
+
+    @property
+    def output_count(self) -> int:
+        return len(self.writes) or 1
+
+    def load(self) -> ModelProto:
+        import onnx  # it is slow to import
+
+        return self.rewritten() if self.rewritten else onnx.load(self.path, "protobuf")
+
+    def path_or_bytes(self) -> str | bytes:
+        return self.rewritten().SerializeToString() if self.rewritten else str(self.path)
+
+    def split_at_stem(self) -> tuple[ModelProto | None, ModelProto]:
+        """The stem, if it has one, and the body. Reduced precisions leave the stem in float32."""
+        from polyvote.models.graph import Graph
+
+        graph = Graph(self.load(), outputs=self.output_count)
+        if self.inputs != (self.preprocessing,):
+            return None, graph.to_model()
+        *first, body = graph.split_at_stem()
+        return first[0] if first else None, body
 
 
 class Output(NamedTuple):
-    values: Floats  # the model's first output
+    values: Sequence[NDArray[Any]]
+    """A member's one output, or what shared layers write, unless that stays on the device."""
     ms: float
 
 
 class Session(Protocol):
-    """A version's members, loaded. Safe to call from `Plan.workers` threads."""
+    """A version's models, loaded. Safe to call from `Plan.workers` threads."""
 
     batch_size: int
     """Past this, a larger batch gains nothing."""
@@ -98,7 +147,8 @@ class Session(Protocol):
     def split_batch(self, images: int, calls_each: int) -> list[slice]:
         """Cut a batch into the sizes that run best. Each slice will get `calls_each` calls."""
 
-    def run(self, members: Sequence[int], inputs: Inputs) -> list[Output]: ...
+    def run(self, models: Sequence[int], inputs: Inputs) -> list[Output]:
+        """In this order. Each reads the `inputs`, and what those before it wrote."""
 
     def close(self) -> None: ...
 
@@ -128,7 +178,7 @@ class Engine(ABC):
         """The layouts that are worth timing, the likeliest first."""
 
     @abstractmethod
-    def create_session(self, specs: Sequence[MemberSpec], plan: Plan) -> Session:
+    def create_session(self, specs: Sequence[ModelSpec], plan: Plan) -> Session:
         """Raises `LoadError`."""
 
     def require_hardware(self) -> None:  # noqa: B027 (every machine has a CPU)

@@ -2,11 +2,9 @@
 
 from typing import Any
 
-import numpy as np
-
 from polyvote.common.errors import EngineError
-from polyvote.engines.cpu import CpuEngine, ModelConfig, Runner
-from polyvote.engines.interface import Plan
+from polyvote.engines.cpu import CpuEngine, Runner
+from polyvote.engines.interface import ModelSpec, Plan
 
 
 class OnnxRuntimeCpu(CpuEngine):
@@ -17,10 +15,11 @@ class OnnxRuntimeCpu(CpuEngine):
         library()
         return ("fp32",)
 
-    def load(self, config: ModelConfig, plan: Plan) -> Runner:
-        session = open_session(str(config.path), ["CPUExecutionProvider"], plan.threads)
-        image, outputs = session.get_inputs()[0].name, [session.get_outputs()[0].name]
-        return lambda batch: np.asarray(session.run(outputs, {image: batch})[0])
+    def load(self, spec: ModelSpec, plan: Plan, *, max_images: int, streams: int) -> Runner:
+        session = open_session(spec.path_or_bytes(), ["CPUExecutionProvider"], plan.threads)
+        inputs = [each.name for each in session.get_inputs()]
+        outputs = [each.name for each in session.get_outputs()[: spec.output_count]]
+        return lambda values: session.run(outputs, dict(zip(inputs, values, strict=True)))
 
 
 def library() -> Any:
@@ -40,4 +39,6 @@ def open_session(model: str | bytes, providers: list[Any], threads: int = 1) -> 
     # An idle member's threads would otherwise spin on the cores that the next member needs.
     options.add_session_config_entry("session.force_spinning_stop", "1")
     options.add_session_config_entry("session.load_model_format", "ONNX")
-    return library().InferenceSession(model, options, providers, enable_fallback=0)
+    session = library().InferenceSession(model, options, providers, enable_fallback=0)
+    session._model_bytes = None  # it would keep this second copy of the weights for a fallback
+    return session

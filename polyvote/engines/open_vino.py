@@ -5,16 +5,17 @@ import functools
 import io
 import queue
 import threading
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from polyvote.common.arrays import Floats
 from polyvote.common.errors import EngineError
 from polyvote.common.files import atomic_write, hash_bytes, hash_file
-from polyvote.engines.cpu import CpuEngine, ModelConfig, Runner
-from polyvote.engines.interface import Plan, library_key
+from polyvote.engines.cpu import CpuEngine, Runner
+from polyvote.engines.interface import ModelSpec, Plan, library_key
 
 _BROADCASTING = {"Add", "Subtract", "Multiply", "Divide", "Maximum", "Minimum", "PRelu"}
 
@@ -34,56 +35,52 @@ class OpenVinoCpu(CpuEngine):
         native = _core().get_property("CPU", "OPTIMIZATION_CAPABILITIES")
         return tuple(each for each in ("fp32", "bf16", "int8") if each.upper() in native)
 
-    def load(self, config: ModelConfig, plan: Plan) -> Runner:
+    def load(self, spec: ModelSpec, plan: Plan, *, max_images: int, streams: int) -> Runner:
         # bf16 is also the precision of the layers that an int8 model leaves in floating point.
-        half = plan.precision != "fp32" and "bf16" in self.precisions()
-        submodels: list[tuple[Path | bytes, str]] = [(config.path, "f32")]
-        if half:
-            from polyvote.models.graph import load_graph
-
+        submodels: list[tuple[Callable[[], str | bytes], str]] = [(spec.path_or_bytes, "f32")]
+        if plan.precision != "fp32" and "bf16" in self.precisions():
             # OpenVINO takes one precision for a whole model, so the stem becomes a model apart.
-            *stem, rest = (
-                part.SerializeToString() for part in load_graph(config.path).split_at_stem()
-            )
-            submodels = [*((each, "f32") for each in stem), (rest, "bf16")]
+            parts = zip(spec.split_at_stem(), ("f32", "bf16"), strict=True)
+            submodels = [(part.SerializeToString, precision) for part, precision in parts if part]
         # A static shape compiles to faster code, and serves wherever a call holds one image.
-        shape = str([1 if config.max_images == 1 else -1, 3, config.height, config.width])
+        shapes = [str([1 if max_images == 1 else -1, *shape]) for shape in spec.input_shapes]
         compiled = []
         for number, (model, precision) in enumerate(submodels):
             settings = {
                 "INFERENCE_PRECISION_HINT": precision,
-                "INFERENCE_NUM_THREADS": plan.threads * config.streams,
-                "NUM_STREAMS": config.streams,
+                "INFERENCE_NUM_THREADS": plan.threads * streams,
+                "NUM_STREAMS": streams,
                 "ENABLE_CPU_PINNING": False,  # every member would be pinned to the same cores
             }
             part = f"{number + 1} of {len(submodels)}"
-            compiled.append(self.compile(model, shape, settings, config.cache, part))
-            shape = str(compiled[-1].output(0).partial_shape)
-        run = _runner(compiled, config.streams)
+            compiled.append(self.compile(model, shapes, settings, spec.cache, part))
+            shapes = [str(compiled[-1].output(0).partial_shape)]
+        run = _runner(compiled, streams, spec.output_count)
         # OpenVINO 2026.5 deadlocks if two threads make a process's first inference at once: one
         # waits for the GIL inside a C++ static's guard, and the other for that guard with the GIL.
         with self._first_use:
             if not self._used:
-                run(np.zeros((1, 3, config.height, config.width), np.float32))
+                ports = zip(spec.input_shapes, compiled[0].inputs, strict=True)
+                run([np.zeros((1, *shape), port.element_type.to_dtype()) for shape, port in ports])
                 self._used = True
         return run
 
     def compile(
         self,
-        onnx_model: Path | bytes,
-        shape: str,
+        onnx_model: Callable[[], str | bytes],
+        shapes: list[str],
         settings: dict[str, Any],
         cache: Path | None,
         part: str,
     ) -> Any:
-        """`cache` holds the compiled copies of the member that `onnx_model` is a `part` of."""
-        key = f"{self._library_key}-{hash_bytes(repr((part, shape, settings)).encode())[:16]}"
+        """`cache` holds the compiled copies of the model that `onnx_model` makes a `part` of."""
+        key = f"{self._library_key}-{hash_bytes(repr((part, shapes, settings)).encode())[:16]}"
         # A copy is named by its own hash: OpenVINO would run a damaged one without a word.
         for path in cache.glob(f"{key}-*") if cache else ():
             if path.name == f"{key}-{hash_file(path)}":
                 return _core().import_model(io.BytesIO(path.read_bytes()), "CPU", settings)
-        model = _core().read_model(onnx_model)
-        model.reshape(shape)
+        model = _core().read_model(onnx_model())
+        model.reshape(dict(enumerate(shapes)))
         _give_constants_four_axes(model)
         compiled = _core().compile_model(model, "CPU", settings)
         if cache:
@@ -114,18 +111,20 @@ def _give_constants_four_axes(model: Any) -> None:
                     port.replace_source_output(opset13.constant(onnx_model.data[None]).output(0))
 
 
-def _runner(submodels: list[Any], streams: int) -> Runner:
+def _runner(submodels: list[Any], streams: int, outputs: int) -> Runner:
     # The request that was used last comes first, so the others' memory stays untouched.
     idle: queue.LifoQueue[Any] = queue.LifoQueue()
     for _ in range(streams):
         idle.put([submodel.create_infer_request() for submodel in submodels])
 
-    def run(batch: Floats) -> Floats:
+    def run(values: Sequence[NDArray[Any]]) -> list[NDArray[Any]]:
         requests = idle.get()
         try:
             for request in requests:
-                batch = request.infer([batch], share_inputs=True, share_outputs=True)[0]
-            return batch.copy()
+                values = request.infer(
+                    list(values), share_inputs=True, share_outputs=True
+                ).to_tuple()
+            return [each.copy() for each in values[:outputs]]
         finally:
             idle.put(requests)
 

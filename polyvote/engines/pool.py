@@ -2,23 +2,24 @@
 
 import math
 import statistics
-from collections.abc import Callable, Iterator, Sequence
+import threading
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import ExitStack, contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import product
 from pathlib import Path
-from tempfile import TemporaryDirectory
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from polyvote.common.arrays import Floats, Indices, Pixels, Probabilities, softmax
-from polyvote.common.errors import InferenceError, StorageError
+from polyvote.common.errors import InferenceError
 from polyvote.common.machine import return_freed_memory
 from polyvote.common.options import Mode
-from polyvote.engines import ENGINES, MemberSpec, Plan
+from polyvote.engines import ENGINES, Plan
+from polyvote.engines.specs import model_specs
 from polyvote.models.manifest import Bundle
 
 Prepared = tuple[Pixels, ...]
@@ -32,6 +33,30 @@ class Outputs(NamedTuple):
     probabilities: Probabilities  # [members, images, classes], in the manifest's order of labels
     member_ms: list[float]  # the time that each member spent in its engine
     features: Floats | None = None  # [images, features], of the member that was named for them
+    shared_ms: float = 0  # the time in the layers that members share
+
+
+@dataclass
+class _Batch:
+    """Filled in by the workers."""
+
+    probabilities: Probabilities
+    features: Floats
+    timings: list[tuple[int, float]] = field(default_factory=list)  # by the model's position
+
+
+@dataclass
+class _Chunk:
+    """The images of a batch that go through the engine together."""
+
+    batch: _Batch
+    rows: slice | Indices
+    tensors: dict[Any, NDArray[Any]]
+    lock: threading.Lock = field(default_factory=threading.Lock)
+
+    def only(self, kept: NDArray[np.bool_]) -> _Chunk:
+        rows = np.arange(len(self.batch.features))[self.rows][kept]
+        return _Chunk(self.batch, rows, {key: x[kept] for key, x in self.tensors.items()})
 
 
 class MemberPool:
@@ -46,26 +71,14 @@ class MemberPool:
         self._members, self._early_exit = manifest.members, manifest.early_exit_rule
         self._classes = len(manifest.labels)
         self.preprocessings = tuple(dict.fromkeys(m.preprocessing for m in self._members))
-        specs, self._columns = [], []
-        for index, member in enumerate(self._members):
-            digest, rank = (
-                bundle.runs_as(member, plan.precision),
-                self._early_exit.order.index(index),
-            )
-            path, member_cache = bundle.files[digest], cache / digest if cache else None
-            specs.append(
-                MemberSpec(
-                    member.name, path, member.preprocessing, self._classes, rank, member_cache
-                )
-            )
-            position = {label: column for column, label in enumerate(member.labels)}
-            self._columns.append(np.array([position[label] for label in manifest.labels]))
+        positions = ({label: n for n, label in enumerate(m.labels)} for m in self._members)
+        self._columns = [np.array([own[label] for label in manifest.labels]) for own in positions]
+        self._specs = specs = model_specs(bundle, plan.precision, cache, features_of)
+        self._shared = range(len(specs) - len(self._members))
         self._features_of, self.feature_count = features_of, 0
-        with ExitStack() as stack:
-            if features_of is not None:
-                specs[features_of] = stack.enter_context(_with_features(specs[features_of]))
-                self.feature_count = specs[features_of].outputs - self._classes
-            self._session = ENGINES[plan.engine, plan.device].create_session(specs, plan)
+        if features_of is not None:
+            self.feature_count = specs[len(self._shared) + features_of].outputs - self._classes
+        self._session = ENGINES[plan.engine, plan.device].create_session(specs, plan)
         self.batch_size = self._session.batch_size
         self._executor = ThreadPoolExecutor(plan.workers, "member")
         self._call_ms = math.inf  # the median of the last batch
@@ -75,54 +88,101 @@ class MemberPool:
         return tuple(preprocessing.resize(pixels) for preprocessing in self.preprocessings)
 
     def run(self, images: Sequence[Prepared], mode: Mode = "full") -> Outputs:
-        session, all_members = self._session, list(range(len(self._members)))
+        session, members = self._session, len(self._members)
         inputs = {
             preprocessing: session.preprocess(
                 np.stack([image[index] for image in images]), preprocessing
             )
             for index, preprocessing in enumerate(self.preprocessings)
         }
-        probabilities = np.zeros((len(all_members), len(images), self._classes))
-        features = np.zeros((len(images), self.feature_count), np.float32)
-        timings: list[tuple[int, float]] = []
-
-        def run_members(members: Sequence[int], rows: slice | Indices) -> None:
-            try:
-                outputs = session.run(members, {key: batch[rows] for key, batch in inputs.items()})
-                for index, (values, spent_ms) in zip(members, outputs, strict=True):
-                    if index == self._features_of:
-                        values, features[rows] = np.hsplit(values, [self._classes])
-                    probabilities[index, rows] = self._probabilities(index, values)
-                    timings.append((index, spent_ms))
-            except Exception as error:  # the engines' errors share no narrower base
-                who = f"member {self._members[members[0]].name}" if len(members) == 1 else "members"
-                raise InferenceError(f"{who} failed to run: {error}") from error
-
-        def run_with_early_exit(chunk: slice) -> None:
-            undecided = np.arange(chunk.start, chunk.stop)
-            if len(undecided) < session.min_early_exit_images:
-                run_members(all_members, chunk)
-                probabilities[:, chunk] = self._early_exit.replay(probabilities[:, chunk])
-                return
-            for voters, index in enumerate(self._early_exit.order, 1):
-                run_members([index], undecided)
-                totals = self._early_exit.totals(probabilities[:, undecided])
-                if not len(undecided := undecided[~self._early_exit.stops(totals, voters)]):
-                    break
-
-        if mode == "adaptive":
-            chunks = session.split_batch(len(images), 1)
-            self._execute([partial(run_with_early_exit, chunk) for chunk in chunks])
+        batch = _Batch(
+            np.zeros((members, len(images), self._classes)),
+            np.zeros((len(images), self.feature_count), np.float32),
+        )
+        by_member = mode == "full" and not session.groups_members
+        slices = session.split_batch(len(images), members if by_member and not self._shared else 1)
+        chunks = [
+            _Chunk(batch, rows, {key: x[rows] for key, x in inputs.items()}) for rows in slices
+        ]
+        if by_member:
+            self._execute(self._member_jobs(chunks))
+        elif mode == "adaptive":
+            self._execute([partial(self._run_with_early_exit, chunk) for chunk in chunks])
         else:
-            groups = [all_members] if session.groups_members else [[i] for i in all_members]
-            # Neighbouring calls go to different members, so they do not wait for one's streams.
-            calls = product(session.split_batch(len(images), len(groups)), groups)
-            self._execute([partial(run_members, group, chunk) for chunk, group in calls])
-        member_ms = [0.0] * len(all_members)
-        for index, spent_ms in timings:
-            member_ms[index] += spent_ms
-        self._call_ms = statistics.median(spent_ms for _, spent_ms in timings)
-        return Outputs(probabilities, member_ms, features if self.feature_count else None)
+            self._execute([partial(self._run_members, chunk, range(members)) for chunk in chunks])
+        spent_ms = [0.0] * len(self._specs)
+        for index, own_ms in batch.timings:
+            spent_ms[index] += own_ms
+        self._call_ms = statistics.median(own_ms for _, own_ms in batch.timings)
+        return Outputs(
+            batch.probabilities,
+            spent_ms[len(self._shared) :],
+            batch.features if self.feature_count else None,
+            sum(spent_ms[: len(self._shared)]),
+        )
+
+    def _member_jobs(self, chunks: Sequence[_Chunk]) -> list[Callable[[], None]]:
+        """A call for each member and chunk, after one for the chunk's shared layers."""
+
+        def run_shared(chunk: _Chunk) -> None:
+            with chunk.lock:
+                self._run_models(chunk, self._missing(chunk, range(len(self._members))))
+
+        def run_own(chunk: _Chunk, index: int) -> None:
+            if self._specs[index].reads:
+                run_shared(chunk)  # or wait for the worker that does
+            self._run_models(chunk, [index])
+
+        own = range(len(self._shared), len(self._specs))
+        # Neighbouring calls go to different members, so they do not wait for one's streams.
+        calls = sorted(product(chunks, own), key=lambda call: bool(self._specs[call[1]].reads))
+        first = [partial(run_shared, chunk) for chunk in chunks if self._shared]
+        return [*first, *(partial(run_own, *call) for call in calls)]
+
+    def _run_with_early_exit(self, chunk: _Chunk) -> None:
+        probabilities, rule = chunk.batch.probabilities, self._early_exit
+        if probabilities[:, chunk.rows].shape[1] < self._session.min_early_exit_images:
+            self._run_members(chunk, rule.order)
+            probabilities[:, chunk.rows] = rule.replay(probabilities[:, chunk.rows])
+            return
+        for voters, member in enumerate(rule.order, 1):
+            self._run_members(chunk, [member])
+            undecided = ~rule.stops(rule.totals(probabilities[:, chunk.rows]), voters)
+            if not undecided.any():
+                break
+            chunk = chunk.only(undecided)
+
+    def _run_members(self, chunk: _Chunk, members: Sequence[int]) -> None:
+        own = [len(self._shared) + member for member in members]
+        self._run_models(chunk, [*self._missing(chunk, members), *own])
+
+    def _missing(self, chunk: _Chunk, members: Sequence[int]) -> list[int]:
+        """The shared layers that these members need, and whose results the chunk lacks."""
+        return [
+            index
+            for index in self._shared
+            if self._specs[index].writes[0] not in chunk.tensors
+            and not set(members).isdisjoint(self._specs[index].members)
+        ]
+
+    def _run_models(self, chunk: _Chunk, models: Sequence[int]) -> None:
+        try:
+            outputs = self._session.run(models, chunk.tensors)
+            for index, (values, spent_ms) in zip(models, outputs, strict=True):
+                if index in self._shared:
+                    written = zip(self._specs[index].writes, values, strict=False)
+                    chunk.tensors = chunk.tensors | dict(written)  # others may be reading the old
+                else:
+                    self._record(chunk, index - len(self._shared), values[0])
+                chunk.batch.timings.append((index, spent_ms))
+        except Exception as error:  # the engines' errors share no narrower base
+            who = self._specs[models[0]].name if len(models) == 1 else "members"
+            raise InferenceError(f"{who} failed to run: {error}") from error
+
+    def _record(self, chunk: _Chunk, member: int, values: Floats) -> None:
+        if member == self._features_of:
+            values, chunk.batch.features[chunk.rows] = np.hsplit(values, [self._classes])
+        chunk.batch.probabilities[member, chunk.rows] = self._probabilities(member, values)
 
     def _execute(self, jobs: Sequence[Callable[[], None]]) -> None:
         if self._call_ms < _INLINE_BELOW_MS and not self._session.groups_members:
@@ -143,22 +203,3 @@ class MemberPool:
         self._executor.shutdown()
         self._session.close()
         return_freed_memory()
-
-
-@contextmanager
-def _with_features(spec: MemberSpec) -> Iterator[MemberSpec]:
-    """Engines load from files, so the member's copy lasts until one has."""
-    from polyvote.models.features import write_with_features  # onnx is slow to import
-
-    with ExitStack() as stack:
-        try:
-            copy = Path(stack.enter_context(TemporaryDirectory()), "member.onnx")
-            outputs = spec.outputs + write_with_features(spec.path, copy)
-        except OSError as error:
-            raise StorageError(
-                f"loading needs room for a copy of member {spec.name} in the temporary folder "
-                f"({error.strerror}); TMPDIR names another"
-            ) from error
-        yield replace(
-            spec, path=copy, outputs=outputs, cache=spec.cache and spec.cache / "features"
-        )

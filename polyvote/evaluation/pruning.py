@@ -29,8 +29,12 @@ def rank_sizes(
     tuning: LabelledOutputs,
     check: LabelledOutputs,
     budget_ms: float = math.inf,
+    shared_ms: float = 0,
 ) -> list[Size]:
-    """Add, each time, the member that most lowers the log loss, of those that the budget allows."""
+    """Add, each time, the member that most lowers the log loss, of those that the budget allows.
+
+    Every size pays `shared_ms` once, for the layers that members share.
+    """
     beliefs = tuning.members[:, np.arange(len(tuning.targets)), tuning.targets] + 1e-7
     whole = -np.log(beliefs.mean(axis=0)).mean()
     others = (beliefs.sum(axis=0) - beliefs) / max(1, len(names) - 1)
@@ -38,7 +42,7 @@ def rank_sizes(
     chosen: list[int] = []
     losses: list[float] = []
     while len(chosen) < len(names):
-        spent_ms = sum(costs_ms[index] for index in chosen)
+        spent_ms = shared_ms + sum(costs_ms[index] for index in chosen)
         found = -np.log((beliefs[chosen].sum(axis=0) + beliefs) / (len(chosen) + 1)).mean(axis=1)
         rest = (index for index in range(len(names)) if index not in chosen)
         _, loss, best = min((spent_ms + costs_ms[i] > budget_ms, found[i], i) for i in rest)
@@ -49,7 +53,7 @@ def rank_sizes(
         Size(
             members=position + 1,
             added=names[index],
-            ms_per_image=sum(costs_ms[each] for each in chosen[: position + 1]),
+            ms_per_image=shared_ms + sum(costs_ms[each] for each in chosen[: position + 1]),
             tuning_log_loss=losses[position],
             check_accuracy=accuracies[position],
             contribution=contributions[index],
@@ -58,10 +62,12 @@ def rank_sizes(
     ]
 
 
-def members_to_keep(sizes: Sequence[Size], most: float, budget_ms: float) -> set[str]:
+def members_to_keep(
+    sizes: Sequence[Size], most: float, budget_ms: float, shared_ms: float = 0
+) -> set[str]:
     kept = {size.added for size in sizes if size.members <= most and size.ms_per_image <= budget_ms}
     if not kept:
-        cheapest = np.diff([0, *(size.ms_per_image for size in sizes)]).min()
+        cheapest = shared_ms + np.diff([shared_ms, *(size.ms_per_image for size in sizes)]).min()
         raise InvalidInputError(
             f"no member fits in {budget_ms:g} ms an image; the cheapest takes {cheapest:.3g} ms"
         )

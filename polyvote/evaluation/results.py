@@ -164,7 +164,7 @@ def gather_report_data(
         rule=postprocessor.rule,
         fused=postprocessor.replay(members),
         rules=rules,
-        costs=scores.costs_ms,
+        costs=scores.costs_ms + scores.shared_ms * (np.arange(len(scores.costs_ms)) == 0),
         cost_unit="ms an image",
         provenance_known=not manifest.unrecorded_members,
     )

@@ -34,6 +34,7 @@ class Scores:
     left_out: Mapping[int, str]  # the reason, by position
     failures: tuple[Failure, ...]
     costs_ms: NDArray[np.float64]  # each member's time for an image, with the machine kept busy
+    shared_ms: float  # the same for the layers that members share
 
     def only(self, rows: list[int]) -> Scores:
         return replace(
@@ -119,6 +120,7 @@ def score(
         left_out=left_out,
         failures=tuple(failures),
         costs_ms=busy_ms / max(1, len(scored)) / at_once,
+        shared_ms=timing.shared / max(1, len(scored)) / at_once,
     )
 
 

@@ -14,7 +14,7 @@ from polyvote.common.concurrency import CrashError, run_isolated
 from polyvote.common.errors import ModelError, NotFoundError
 from polyvote.common.files import hash_file
 from polyvote.common.records import Record, name_from, validating
-from polyvote.engines import REFERENCE, ModelConfig, Plan
+from polyvote.engines import REFERENCE, ModelSpec, Plan
 from polyvote.images.preprocessing import Preprocessing, Resampling, Side
 from polyvote.models.gate import synthetic_probes
 from polyvote.models.manifest import Labels, Member
@@ -146,13 +146,11 @@ def _trial_run(
             raise ModelError(f"takes images of {side} {pixels}, not {getattr(preprocessing, side)}")
     images = np.stack([preprocessing.resize(probe) for probe in synthetic_probes(3)])
     batch = preprocessing.normalise(images)
-    config = ModelConfig(
-        path, preprocessing.height, preprocessing.width, max_images=len(batch), streams=1
-    )
+    spec = ModelSpec(path.name, path, preprocessing)
     REFERENCE.precisions()  # outside the `try`: a missing runtime is not the model's fault
     try:
-        run = REFERENCE.load(config, Plan.reference(cores=1, members=1))
-        together, alone = run(batch), run(batch[:1])
+        run = REFERENCE.load(spec, Plan.reference(cores=1, members=1), max_images=3, streams=1)
+        [together], [alone] = run([batch]), run([batch[:1]])
     except Exception as error:  # ONNX Runtime's errors share no narrower base
         raise ModelError(f"cannot run: {str(error)[:300]}") from error
 

@@ -129,6 +129,7 @@ class Pipeline:
                 self._run([item], mode, timing)
             return
         timing.inference += stopwatch.ms
+        timing.shared += outputs.shared_ms
         timing.add_members(self._member_names, outputs.member_ms)
         if self._detector and outputs.features is not None:
             for item, score in zip(items, self._detector.scores(outputs.features), strict=True):

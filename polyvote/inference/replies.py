@@ -158,13 +158,15 @@ class Timing(BaseModel):
     inference: float = 0.0
     fusion: float = 0.0
     total: float = 0.0
-    members: dict[str, float] = Field(default_factory=dict)
+    shared: float = Field(0.0, description="In the layers that members share, which run once.")
+    members: dict[str, float] = Field(default_factory=dict, description="In each one's own layers.")
 
     def add(self, other: Timing) -> None:
         """Add the time that a batch took."""
         self.fusion += other.fusion
         self.decode += other.decode
         self.inference += other.inference
+        self.shared += other.shared
         self.add_members(other.members, other.members.values())
 
     def add_members(self, names: Iterable[str], milliseconds: Iterable[float]) -> None:

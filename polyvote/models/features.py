@@ -1,11 +1,10 @@
 """Brings out the features that a member's last layer reads, so that any engine can return them."""
 
 from pathlib import Path
+from typing import cast
 
 import onnx
 from onnx import helper
-
-from polyvote.common.errors import ModelError
 
 # What may follow the last layer.
 _AFTER_HEAD = {"Add", "Flatten", "Identity", "LogSoftmax", "Reshape", "Softmax", "Squeeze"}
@@ -17,20 +16,17 @@ def count_features(path: Path) -> int | None:
     return found[1] if found else None
 
 
-def write_with_features(source: Path, target: Path) -> int:
-    """A copy whose output has the features after the classes. Returns how many they are."""
-    model = onnx.load(source, "protobuf")
-    graph = model.graph
-    if not (found := _find_head(graph)):
-        raise ModelError("the member that tells unfamiliar images does not end in a linear layer")
-    (features, count), parts = found, ["polyvote/classes", "polyvote/features"]
+def with_features(path: Path) -> onnx.ModelProto:
+    """A copy whose output has the features after the classes. It must have some to count."""
+    model = onnx.load(path, "protobuf")
+    graph, parts = model.graph, ["polyvote/classes", "polyvote/features"]
+    features, _ = cast(tuple[str, int], _find_head(graph))
     for name, flat in zip((graph.output[0].name, features), parts, strict=True):
         graph.node.append(helper.make_node("Flatten", [name], [flat]))
     graph.node.append(helper.make_node("Concat", parts, ["polyvote/both"], axis=1))
     both = helper.make_tensor_value_info("polyvote/both", onnx.TensorProto.FLOAT, [None, None])
     graph.output[0].CopyFrom(both)
-    target.write_bytes(model.SerializeToString())
-    return count
+    return model
 
 
 def _find_head(graph: onnx.GraphProto) -> tuple[str, int] | None:

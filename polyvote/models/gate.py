@@ -21,6 +21,7 @@ LIMITS = MAX_MEAN_CHANGE, MAX_WORST_CHANGE, MAX_MEMBER_CHANGE, MIN_AGREEMENT
 # For any precision below float32: this many held-out images, each in this many augmented copies.
 MIN_IMAGES = 50
 COPIES = 4
+MIN_ORIGINALS = 20  # from which `with_composites` may make up the rest
 
 _FLOAT32_NOISE = 1e-5
 _CROP_SHARE = 0.8
@@ -98,6 +99,20 @@ def augmented(images: Sequence[Pixels] | Pixels, count: int) -> Iterator[Pixels]
             padded = np.pad(image, ((step, step), (step, step), (0, 0)), "reflect")
             image = padded[corner : corner + height, corner : corner + width]
         yield image
+
+
+def with_composites(images: Pixels) -> Pixels:
+    """The images, and as many halves of two side by side as it takes to have enough for the gate.
+
+    A few images may hold no close call, and it is those that rounding changes. Halves of two
+    classes make close calls.
+    """
+    count, half = len(images), images.shape[2] // 2
+    made = np.arange(max(0, MIN_IMAGES - count))
+    offsets = np.random.default_rng(0).integers(1, max(2, count), len(made))
+    left, right = made % count, (made + offsets) % count
+    composites = np.concatenate([images[left, :, :half], images[right, :, half:]], axis=2)
+    return np.concatenate([images, composites])
 
 
 MAX_PROBES = 100

@@ -14,12 +14,13 @@ from polyvote.common.errors import EngineError
 from polyvote.images.preprocessing import Preprocessing
 
 _OPSET = 13  # the first that has a scale for each channel
+_LARGEST_SHAPE_CONSTANT = 16
 _STARTS_A_LAYER = {"Conv", "Gemm", "MatMul", "QuantizeLinear"}
 
 
 class Graph:
-    def __init__(self, model: onnx.ModelProto, opset: int = _OPSET) -> None:
-        """A model of an older `opset` is brought up to it."""
+    def __init__(self, model: onnx.ModelProto, opset: int = _OPSET, outputs: int = 1) -> None:
+        """A model of an older `opset` is brought up to it. Only its first `outputs` count."""
         if any(not each.domain and each.version < opset for each in model.opset_import):
             try:
                 model = version_converter.convert_version(model, opset)
@@ -30,7 +31,8 @@ class Graph:
             tensor.name: numpy_helper.to_array(tensor) for tensor in model.graph.initializer
         }
         self.inputs = [each for each in model.graph.input if each.name not in self.constants]
-        self.outputs = [each.name for each in model.graph.output]
+        self._results = model.graph.output[:outputs]
+        self.outputs = [each.name for each in self._results]
         self.nodes: list[NodeProto] = []
         for node in model.graph.node:
             if node.op_type == "Constant" and node.attribute[0].name == "value":
@@ -65,12 +67,12 @@ class Graph:
         """
         nodes = self.needed(self.nodes)
         layers = [index for index, node in enumerate(nodes) if node.op_type in _STARTS_A_LAYER]
-        if len(layers) < 2 or nodes[layers[0]].op_type == "QuantizeLinear":
+        if len(layers) < 2 or len(self.inputs) > 1 or nodes[layers[0]].op_type == "QuantizeLinear":
             return []
         for end in range(layers[1], layers[0], -1):
             made = {self.inputs[0].name, *(name for node in nodes[:end] for name in node.output)}
-            read = {name for node in nodes[end:] for name in _all_inputs(node)}
-            if made & read == {nodes[end - 1].output[0]}:
+            read = {name for node in nodes[end:] for name in all_inputs(node)}
+            if made & read == {nodes[end - 1].output[0]} and made.isdisjoint(self.outputs):
                 return nodes[:end]
         return []
 
@@ -100,36 +102,55 @@ class Graph:
 
     def shapes(self) -> dict[str, list[int]]:
         """Of the tensors whose shapes follow from the model as it was given. 0 is a free axis."""
-        values = onnx.shape_inference.infer_shapes(self._model).graph.value_info
+        graph = onnx.shape_inference.infer_shapes(self._model).graph
+        values = (*graph.input, *graph.value_info, *graph.output)
         return {v.name: [dim.dim_value for dim in v.type.tensor_type.shape.dim] for v in values}
 
+    def static_types(self, shape: Sequence[int]) -> dict[str, tuple[int, tuple[int, ...]]]:
+        """The element types and shapes that follow from an input of this shape, by name."""
+        inputs = [helper.make_tensor_value_info(self.inputs[0].name, onnx.TensorProto.FLOAT, shape)]
+        # Weights go in as inputs, since only small constants can decide a shape.
+        inputs += [
+            helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)
+            for name, x in self.constants.items()
+            if x.size > _LARGEST_SHAPE_CONSTANT
+        ]
+        model = self._build(self.needed(self.nodes), inputs, [])
+        graph = onnx.shape_inference.infer_shapes(model, data_prop=True).graph
+        types = {v.name: v.type.tensor_type for v in (*graph.input, *graph.value_info)}
+        return {each.name: (each.data_type, tuple(each.dims)) for each in graph.initializer} | {
+            name: (own.elem_type, tuple(dim.dim_value for dim in own.shape.dim))
+            for name, own in types.items()
+            if own.HasField("shape") and all(dim.HasField("dim_value") for dim in own.shape.dim)
+        }
+
     def needed(self, nodes: Sequence[NodeProto], shown: Iterable[str] = ()) -> list[NodeProto]:
-        """Those that lead to the first output, or to one of the tensors `shown`."""
-        wanted, kept = {self.outputs[0], *shown}, []
-        for node in reversed(nodes):
-            if wanted.intersection(node.output):
-                wanted.update(_all_inputs(node))
-                kept.append(node)
-        return kept[::-1]
+        """Those that lead to an output, or to one of the tensors `shown`."""
+        return _leading_to(nodes, {*self.outputs, *shown})
 
     def to_model(
         self, nodes: Sequence[NodeProto] | None = None, shown: Sequence[str] = ()
     ) -> onnx.ModelProto:
-        """The tensors `shown` become outputs, after the model's first."""
-        outputs = [self._model.graph.output[0], *map(helper.make_empty_tensor_value_info, shown)]
+        """The tensors `shown` become outputs, after the model's own."""
+        outputs = [*self._results, *map(helper.make_empty_tensor_value_info, shown)]
         return self._build(self.needed(nodes or self.nodes, shown), self.inputs, outputs)
+
+    def between(
+        self, inputs: Sequence[onnx.ValueInfoProto], outputs: Sequence[onnx.ValueInfoProto]
+    ) -> onnx.ModelProto:
+        """The part that computes some of its tensors from others."""
+        given = {each.name for each in inputs}
+        others = [node for node in self.nodes if given.isdisjoint(node.output)]
+        return self._build(_leading_to(others, {each.name for each in outputs}), inputs, outputs)
 
     def split_at_stem(self) -> list[onnx.ModelProto]:
         """Models to run one after the other: the stem, if there is one, and the rest."""
         if not (stem := self.stem()):
             return [self.to_model()]
         cut = [helper.make_tensor_value_info(stem[-1].output[0], onnx.TensorProto.FLOAT, None)]
-        rest, output = self.needed(self.nodes)[len(stem) :], self._model.graph.output[0]
         # A class token is repeated for the batch, so its shape follows from a tensor's values.
-        first = onnx.shape_inference.infer_shapes(
-            self._build(stem, self.inputs, cut), data_prop=True
-        )
-        return [first, self._build(rest, first.graph.output, [output])]
+        first = onnx.shape_inference.infer_shapes(self.between(self.inputs, cut), data_prop=True)
+        return [first, self.between(first.graph.output, self._results)]
 
     def _build(
         self,
@@ -137,7 +158,7 @@ class Graph:
         inputs: Sequence[onnx.ValueInfoProto],
         outputs: Sequence[onnx.ValueInfoProto],
     ) -> onnx.ModelProto:
-        needed = {name for node in kept for name in _all_inputs(node)}
+        needed = {name for node in kept for name in all_inputs(node)} - {i.name for i in inputs}
         constants = [
             numpy_helper.from_array(value, name)
             for name, value in self.constants.items()
@@ -152,12 +173,21 @@ class Graph:
         )
 
 
-def _all_inputs(node: NodeProto) -> Iterator[str]:
+def _leading_to(nodes: Sequence[NodeProto], wanted: set[str]) -> list[NodeProto]:
+    kept = []
+    for node in reversed(nodes):
+        if wanted.intersection(node.output):
+            wanted.update(all_inputs(node))
+            kept.append(node)
+    return kept[::-1]
+
+
+def all_inputs(node: NodeProto) -> Iterator[str]:
     """A branch or a loop reads outer tensors without listing them."""
     yield from node.input
     for attribute in node.attribute:
         for inner in attribute.g.node:
-            yield from _all_inputs(inner)
+            yield from all_inputs(inner)
 
 
 def attributes(node: NodeProto) -> dict[str, Any]:

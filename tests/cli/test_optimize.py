@@ -175,7 +175,7 @@ def test_too_few_images_are_no_pass(cli, register, tmp_path):
     register(3)
     printed = cli("optimize", "c", "--data", write_colours(tmp_path / "few", 8), "--json")
     assert printed.json()["variant"] is None
-    assert "needs 50 check images, and there are 12" in printed.err
+    assert "needs 20 check images, and there are 12" in printed.err
 
 
 def test_test_and_training_images_are_never_fitted_to(cli, register, data, tmp_path):

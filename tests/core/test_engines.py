@@ -20,7 +20,7 @@ from polyvote.common import machine
 from polyvote.common.concurrency import CrashError, run_isolated
 from polyvote.common.errors import EngineError, InvalidInputError
 from polyvote.common.options import EngineOptions
-from polyvote.engines import ENGINES, ModelConfig, Plan
+from polyvote.engines import ENGINES, Plan
 from polyvote.engines.cpu import CpuEngine
 from polyvote.engines.gpu.devices import visible_gpus
 from polyvote.engines.pool import MemberPool
@@ -34,6 +34,7 @@ from tests.support.models import (
     expected,
     picture,
     slow_bundle,
+    spec_of,
 )
 
 needs_no_gpu = pytest.mark.skipif(
@@ -55,8 +56,8 @@ class Shortcut(CpuEngine):
     def precisions(self):
         return ("fp32",)
 
-    def load(self, config, plan):
-        return lambda batch: batch.mean(axis=(2, 3)) + np.float32([self.error, 0, 0])
+    def load(self, spec, plan, **_):
+        return lambda inputs: [inputs[0].mean(axis=(2, 3)) + np.float32([self.error, 0, 0])]
 
 
 @pytest.mark.parametrize(("error", "wins"), [(0, True), (0.5, False), (math.nan, False)])
@@ -79,9 +80,9 @@ class Evaluator(CpuEngine):
     def precisions(self):
         return ("fp32",)
 
-    def load(self, config, plan):
-        model = ReferenceEvaluator(str(config.path))
-        return lambda batch: model.run(None, {model.input_names[0]: batch})[0]
+    def load(self, spec, plan, **_):
+        model = ReferenceEvaluator(spec.load())
+        return lambda inputs: model.run(None, dict(zip(model.input_names, inputs)))
 """
 PREDICT = """
 import json, sys, polyvote
@@ -193,12 +194,12 @@ def test_a_cached_plan_that_no_longer_works_is_replaced(tmp_path, home):
 def first_runs_at_once(path):
     sys.setswitchinterval(1e-6)
     plan = Plan.for_cores("openvino", "cpu", "fp32", cores=8, members=8)
-    config, barrier = ModelConfig(path, SIDE, SIDE, max_images=1, streams=1), threading.Barrier(8)
+    spec, barrier = spec_of(path), threading.Barrier(8)
 
     def load_and_run(_):
-        run = ENGINES["openvino", "cpu"].load(config, plan)
+        run = ENGINES["openvino", "cpu"].load(spec, plan, max_images=1, streams=1)
         barrier.wait()
-        return run(np.ones((1, 3, SIDE, SIDE), np.float32)).tolist()
+        return run([np.ones((1, 3, SIDE, SIDE), np.float32)])[0].tolist()
 
     with ThreadPoolExecutor(8) as pool:
         return list(pool.map(load_and_run, range(8)))

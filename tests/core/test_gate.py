@@ -13,11 +13,11 @@ from polyvote.engines import ENGINES, Plan
 from polyvote.engines.open_vino import OpenVinoCpu
 from polyvote.engines.selection import benchmark_engines
 from polyvote.engines.validation import measure_parity, predict_members
-from polyvote.models.gate import choose_probes, save_probes
+from polyvote.models.gate import choose_probes, save_probes, with_composites
 from polyvote.models.graph import load_graph
 from polyvote.models.manifest import Manifest
 from tests.support.bf16 import RoundingOpenVino
-from tests.support.models import MEAN, bundle_of, member_of, residual_model
+from tests.support.models import BLUE, GREEN, MEAN, RED, bundle_of, member_of, residual_model
 
 
 @pytest.fixture
@@ -114,3 +114,14 @@ def test_probes_include_the_closest_calls():
     chosen = choose_probes(members)
     assert len(set(chosen)) == 100
     assert set(chosen) >= set(range(280, 290))
+
+
+def test_composites_give_a_few_easy_images_their_close_calls(tmp_path):
+    easy = np.tile(np.uint8([RED, GREEN, BLUE])[:, None, None], (7, 16, 16, 1))
+    filled = with_composites(easy)
+    assert (len(filled), len(with_composites(filled))) == (50, 50)
+    assert np.array_equal(filled[:21], easy)
+    bundle = bundle_of("one", [residual_model(tmp_path / "m.onnx")])
+    [confidences] = predict_members(bundle, Plan.reference(cores=1, members=1), filled).max(axis=2)
+    assert confidences[:21].min() > 0.8
+    assert (confidences[21:] < 0.6).sum() >= 10

@@ -21,7 +21,7 @@ from onnx import helper
 from polyvote import Ensemble
 from polyvote.common.errors import EngineError, LoadError
 from polyvote.common.options import EngineOptions
-from polyvote.engines import ENGINES, MemberSpec, Plan, validation
+from polyvote.engines import ENGINES, ModelSpec, Plan, validation
 from polyvote.engines.gpu import tensorrt
 from polyvote.engines.gpu.devices import Gpu
 from polyvote.engines.gpu.engine import BATCH_SIZES, ReadWriteLock, _PaddedSession
@@ -54,7 +54,7 @@ class SmallGpus(OnnxRuntimeGpu):
     def open_device(self, specs, sizes, plan, device_id):
         if len(specs) * sizes[-1] > self.room:
             raise RuntimeError(self.message)
-        self.opened[device_id] = [spec.name for spec in specs], sizes[-1]
+        self.opened[device_id] = [spec.name.split()[-1] for spec in specs], sizes[-1]
         session = super().open_device(specs, sizes, plan, device_id)
         upload = session.upload
 
@@ -279,8 +279,8 @@ def cuda(monkeypatch):
 @pytest.fixture
 def spec(bundle, tmp_path):
     member = bundle.manifest.members[0]
-    return MemberSpec(
-        "a", bundle.files[member.sha256], member.preprocessing, 3, cache=tmp_path / "cache"
+    return ModelSpec(
+        "member a", bundle.files[member.sha256], member.preprocessing, 3, cache=tmp_path / "cache"
     )
 
 
@@ -403,7 +403,7 @@ def test_a_member_that_allows_no_cuda_graph_loads_with_a_warning(cuda, spec, cap
     cuda.allows_graphs = False
     opened = cuda.open_member(spec, "onnxruntime", "fp32")
     assert [providers[0][1]["enable_cuda_graph"] for _, providers in opened] == [1, 0]
-    assert "member a has nodes that run on the CPU" in caplog.text
+    assert "some nodes of member a run on the CPU" in caplog.text
 
 
 def test_a_capture_waits_for_those_at_work_and_holds_the_next_back():

@@ -41,6 +41,7 @@ def test_the_reply_has_the_documented_form(server):
         "review_reasons": [],
     }
     assert list(timing.pop("members")) == ["g1.0", "g2.0"]
+    assert timing.pop("shared") == 0
     assert list(timing) == ["decode", "queue", "inference", "fusion", "total"]
     assert all(0 < spent <= timing["total"] for spent in timing.values())
 

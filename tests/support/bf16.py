@@ -18,16 +18,17 @@ class RoundingOpenVino(OpenVinoCpu):
     def precisions(self):
         return "fp32", "bf16"
 
-    def compile(self, onnx_model, shape, settings, cache, part):
+    def compile(self, onnx_model, shapes, settings, cache, part):
+        content = onnx_model()
         if settings["INFERENCE_PRECISION_HINT"] == "bf16" or self._everywhere:
-            onnx_model = rounded(onnx.load_model_from_string(onnx_model)).SerializeToString()
+            content = rounded(onnx.load_model_from_string(content)).SerializeToString()
         settings = settings | {"INFERENCE_PRECISION_HINT": "f32"}
-        return super().compile(onnx_model, shape, settings, None, part)
+        return super().compile(lambda: content, shapes, settings, None, part)
 
 
 def rounded(model):
     """Veltkamp's splitting keeps 8 significant bits. An engine would drop a pair of casts."""
-    graph, nodes = Graph(model), []
+    graph, nodes = Graph(model, outputs=len(model.graph.output)), []
     splitter = graph.add(np.float32([2**16 + 1]))
 
     def round_off(source, target):

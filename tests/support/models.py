@@ -8,6 +8,7 @@ from onnx import helper, numpy_helper
 from PIL import Image
 
 from polyvote.common.files import hash_file
+from polyvote.engines import ModelSpec
 from polyvote.images.preprocessing import Preprocessing
 from polyvote.models.manifest import Bundle, Manifest, Member
 
@@ -109,6 +110,37 @@ def residual_model(path, seed=0, gain=1.0, spike=1.0):
     return save_graph(path, nodes, weights)
 
 
+def staged_model(path, seeds):
+    """A stem, and a residual stage for each seed. Its head reads what each stage pooled.
+
+    Its tensors are named after the file, so only their content can tell what two have in common.
+    """
+    nodes, weights, pooled, width = [], {}, [], 40
+
+    def add(op_type, *inputs, **attributes):
+        nodes.append(helper.make_node(op_type, inputs, [f"{path.stem}{len(nodes)}"], **attributes))
+        return nodes[-1].output[0]
+
+    def draw(random, deviation, *shape):
+        weights[name := f"{path.stem}-{len(weights)}"] = np.float32(
+            random.normal(0, deviation, shape)
+        )
+        return name
+
+    def convolve(source, random, channels=width):
+        kernel = draw(random, (9 * channels) ** -0.5, width, channels, 3, 3)
+        return add("Conv", source, kernel, pads=[1] * 4)
+
+    last = add("Relu", convolve("image", np.random.default_rng(seeds[0]), 3))
+    for stage, seed in enumerate(seeds):
+        random = np.random.default_rng([stage + 1, seed])
+        branch = convolve(add("Relu", convolve(last, random)), random)
+        last = add("Relu", add("Add", branch, last))
+        pooled.append(add("Flatten", add("GlobalAveragePool", last)))
+    add("MatMul", add("Concat", *pooled, axis=1), draw(random, 0.3, width * len(seeds), 3))
+    return save_graph(path, nodes, weights)
+
+
 def write_colours(folder, per_class, seed=0):
     """Class folders of speckled pictures, of which a few lie near another class's colour."""
     random = np.random.default_rng(seed)
@@ -126,6 +158,10 @@ def member_of(path, labels=LABELS, side=SIDE, **fields):
     return Member(
         name=path.stem, sha256=hash_file(path), labels=labels, preprocessing=preprocessing, **fields
     )
+
+
+def spec_of(path, height=SIDE, width=SIDE):
+    return ModelSpec(path.stem, path, Preprocessing(height=height, width=width))
 
 
 def bundle_of(name, paths, side=SIDE):

@@ -2,6 +2,7 @@ import copy
 import functools
 
 import numpy as np
+import onnx
 import onnxruntime
 import openvino
 import pytest
@@ -10,7 +11,8 @@ import torch
 from torch import nn
 
 from polyvote.common.errors import TrainingError
-from polyvote.engines import ENGINES, ModelConfig
+from polyvote.engines import ENGINES, ModelSpec
+from polyvote.images.preprocessing import Preprocessing
 from polyvote.training.activations import (
     ACTIVATIONS,
     Multipliers,
@@ -151,7 +153,9 @@ def exported_answers(shape, between_convolutions):
     if between_convolutions:
         engine = ENGINES["openvino", "cpu"]
         plan = engine.plans("fp32", cores=1, members=1)[0]
-        answers.append(engine.load(ModelConfig(model, *shape[2:], 1, 1), plan)(x.numpy()))
+        size = Preprocessing(height=shape[2], width=shape[3])
+        spec = ModelSpec("all", None, size, rewritten=lambda: onnx.load_model_from_string(model))
+        answers += engine.load(spec, plan, max_images=1, streams=1)([x.numpy()])
     return dict(zip(ACTIVATIONS, np.split(np.array(answers), len(networks), axis=2), strict=True))
 
 

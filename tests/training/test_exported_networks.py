@@ -25,7 +25,7 @@ from polyvote.models.manifest import Bundle, Manifest
 from polyvote.training.export import to_onnx
 from polyvote.training.networks.pooling import PooledNetwork, Pooling, find_stages
 from polyvote.training.quantising.variant import build_int8
-from tests.support.models import BLUE, GREEN, LABELS, RED, member_of, residual_model
+from tests.support.models import BLUE, GREEN, LABELS, RED, member_of, residual_model, spec_of
 
 VIT = {"depth": 2, "patch_size": 8, "img_size": 32, "dynamic_img_size": False}
 CONVNEXT = {"depths": (1, 1, 1, 1), "dims": (8, 8, 16, 32), "conv_mlp": False}
@@ -124,8 +124,8 @@ def test_fp16_survives_a_wide_spread(exports, monkeypatch, name):
     plan = Plan(engine="bound", device="cpu", precision="fp16", workers=2, threads=1)
     [bound] = predict_members(bundle_of([exports[name]]), plan, SCENES[:2])
     with torch.compiler.set_stance("force_eager"):
-        network = translate(path, torch.device("cpu"), torch.float16)
-        translated = network(normalised(SCENES[:2], member.preprocessing.height)).softmax(1)
+        network = translate(spec_of(path), torch.device("cpu"), torch.float16)
+        translated = network(normalised(SCENES[:2], member.preprocessing.height))[0].softmax(1)
     for found in (bound, translated.numpy()):
         assert 1e-6 < abs(found - exact[:2]).max() < 0.02
 
@@ -160,7 +160,9 @@ def test_int8_is_for_the_convolutional_members_alone(exports, tmp_path, monkeypa
 
     loaded, load = [], INT8.load
     monkeypatch.setattr(INT8, "precisions", lambda: ("fp32", "int8"))
-    monkeypatch.setattr(INT8, "load", lambda c, plan: loaded.append(c.path) or load(c, plan))
+    monkeypatch.setattr(
+        INT8, "load", lambda c, plan, **k: loaded.append(c.path) or load(c, plan, **k)
+    )
     member = member_of(path := residual_model(tmp_path / "m.onnx"))
     variant, _ = build_int8(bundle_of([*floats, (member, path, None)]), *arguments)
     assert (variant.method, [*variant.files]) == (
@@ -175,7 +177,9 @@ def test_engines_are_timed_on_one_member_of_each_kind(exports, tmp_path, monkeyp
     bundle = bundle_of([*((member_of(path), path, None) for path in alike), exports["pooled-vit"]])
     engine, loaded = ENGINES["onnxruntime", "cpu"], set()
     load = engine.load
-    monkeypatch.setattr(engine, "load", lambda c, plan: loaded.add(c.path.stem) or load(c, plan))
+    monkeypatch.setattr(
+        engine, "load", lambda c, plan, **k: loaded.add(c.path.stem) or load(c, plan, **k)
+    )
     benchmark_engines(bundle, REFERENCE_OPTIONS, cores=1)
     assert loaded == {"m0", "pooled-vit"}
 

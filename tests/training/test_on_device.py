@@ -20,7 +20,7 @@ from polyvote.training.hardware import Hardware
 from polyvote.training.loop import Duration, TrainStep, fit
 from polyvote.training.networks import Backbone
 from polyvote.training.recipes import Settings
-from tests.support.models import LABELS, bundle_of, colour_model
+from tests.support.models import LABELS, bundle_of, colour_model, spec_of
 from tests.training.conftest import Branches
 
 DEVICES = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -48,10 +48,12 @@ def test_every_activation_is_translated(tmp_path):
     for name in ACTIVATIONS:
         network.append(nn.Sequential(nn.Conv2d(3, 6, 3), nn.ReLU(), nn.Conv2d(6, 2, 1)))
         replace_activations(network[-1], 32, pool=[name], seed=0, max_input=1)
-    translated = translate(exported(network, tmp_path / "m.onnx"), torch.device("cpu"), torch.float)
+    translated = translate(
+        spec_of(exported(network, tmp_path / "m.onnx")), torch.device("cpu"), torch.float
+    )
     images = 3 * torch.randn(2, 3, 32, 32)
     with torch.no_grad(), torch.compiler.set_stance("force_eager"):
-        pairs = zip(translated(images).split(2, 1), network(images).split(2, 1), strict=True)
+        pairs = zip(translated(images)[0].split(2, 1), network(images).split(2, 1), strict=True)
     for name, (found, expected) in zip(ACTIVATIONS, pairs, strict=True):
         np.testing.assert_allclose(found, expected, atol=1e-4, rtol=0, err_msg=name)
 

@@ -180,16 +180,24 @@ def decode_all(
 
 def link_near_duplicates(images: Sequence[Image], read: Callable[[Image], Pixels]) -> list[Image]:
     smalls = list(map_ahead(lambda image: thumbnail(read(image)), images))
-    linked, sizes = list(images), Counter(image.sample.label for image in images)
-    for number, positions in enumerate(find_near_duplicates(smalls)):
-        held = Counter(images[n].sample.label for n in positions).items()
-        if any(own > max(FIXED_SCENE_IMAGES, sizes[label] / 2) for label, own in held):
-            continue  # a class that has a fixed scene of its own
-        for n in positions:
-            own = perceptual_hash(cast(Pixels, smalls[n]))
-            shared = number if len(positions) > 1 else None
+    linked = list(images)
+    for number, hashes in enumerate(hash_copies(smalls, [image.sample.label for image in images])):
+        for n, own in hashes.items():
+            shared = number if len(hashes) > 1 else None
             linked[n] = replace(images[n], perceptual_hash=own, near_duplicates=shared)
     return linked
+
+
+def hash_copies(smalls: Sequence[Pixels | None], labels: Sequence[str]) -> Iterator[dict[int, str]]:
+    """Each set of near-duplicates, as perceptual hashes by position.
+
+    A class that has a fixed scene of its own is left out.
+    """
+    sizes = Counter(labels)
+    for positions in find_near_duplicates(smalls):
+        held = Counter(labels[n] for n in positions).items()
+        if all(own <= max(FIXED_SCENE_IMAGES, sizes[label] / 2) for label, own in held):
+            yield {n: perceptual_hash(cast(Pixels, smalls[n])) for n in positions}
 
 
 def usual_side(samples: Sequence[Sample], reading: Reading, enough: int) -> int:

@@ -18,8 +18,17 @@ from polyvote.common.files import hash_bytes, hash_file
 from polyvote.common.machine import usable_cores
 from polyvote.common.records import Reference
 from polyvote.engines import INT8, Plan, machine_key
+from polyvote.engines.specs import model_specs
 from polyvote.engines.validation import measure_parity, predict_members
-from polyvote.models.gate import COPIES, MAX_PROBES, MIN_IMAGES, augmented, changes
+from polyvote.models.gate import (
+    COPIES,
+    MAX_PROBES,
+    MIN_IMAGES,
+    MIN_ORIGINALS,
+    augmented,
+    changes,
+    with_composites,
+)
 from polyvote.models.graph import load_graph
 from polyvote.models.manifest import Bundle, Manifest, Member
 from polyvote.models.variants import Variant, save_check
@@ -42,18 +51,21 @@ _AIM = 0.8  # of the gate's limits, since the check split will differ
 
 def passes_per_member(images: int) -> int:
     """Roughly what a build costs, in float32 passes, with that many images in each split."""
-    return 2 * (COPIES + _TUNING_COPIES) * min(images, MAX_PROBES) + 4 * _CALIBRATION_IMAGES
+    probes = min(max(images, MIN_IMAGES), MAX_PROBES)
+    return 2 * (COPIES + _TUNING_COPIES) * probes + 4 * _CALIBRATION_IMAGES
 
 
 def build_int8(
     bundle: Bundle, tuning: Pixels, check: Pixels, folder: Path, progress: Progress, deadline: float
 ) -> tuple[Variant, dict[str, Path]]:
     """A variant, passed or failed, and its files. Raises `EngineError` if none can be gated."""
-    if len(check) < MIN_IMAGES:
-        raise EngineError(f"the gate needs {MIN_IMAGES} check images, and there are {len(check)}")
+    if len(check) < MIN_ORIGINALS:
+        raise EngineError(
+            f"the gate needs {MIN_ORIGINALS} check images, and there are {len(check)}"
+        )
     if "int8" not in INT8.precisions():
         raise EngineError("this processor has no int8 kernels")
-    builder = _Builder(bundle, tuning, folder)
+    builder, check = _Builder(bundle, with_composites(tuning), folder), with_composites(check)
     builder.tune(progress, deadline)
 
     progress.note("Checking int8 against float32 on the check split.")
@@ -76,6 +88,7 @@ class _Builder:
         self.replaced: dict[str, str] = {}
         self._steps: dict[str, int] = {}  # each member's place in METHODS, by its file's hash
         self._stats: dict[str, dict[str, ChannelStats]] = {}
+        self._sharing = [spec.members for spec in model_specs(bundle, "fp32") if spec.writes]
 
     @property
     def bundle(self) -> Bundle:
@@ -106,18 +119,30 @@ class _Builder:
             progress.update(
                 "Tuning int8", sum(self._steps.values()), len(METHODS) * len(members), detail
             )
-            # With over half of these members in floating point, little would be left to gain.
-            last = len(METHODS) - (2 * (len(self.replaced) - 1) < eligible)
-            movable = [n for n, member in enumerate(members) if self._steps[member.sha256] < last]
+            movable = [n for n, member in enumerate(members) if self._can_move(member, eligible)]
             if not movable or parity.share_of_limits <= _AIM:
                 break
             # Squared, so that a member with a few large changes counts for the worst-case limit.
             errors = (changes(expected, found) ** 2).mean(axis=1)
             worst = members[max(movable, key=lambda n: errors[n])]
-            self._make(worst, self._steps[worst.sha256] + 1)
-            changed = [n for n, member in enumerate(members) if member.sha256 == worst.sha256]
+            changed = self._moves_with(worst)
+            step = self._steps[worst.sha256] + 1
+            for member in {members[n].sha256: members[n] for n in changed}.values():
+                self._make(member, step)
             alone = _only(self.bundle, changed)
             found[changed] = _run_int8(alone, self.replaced, *images, expected[changed])
+
+    def _moves_with(self, member: Member) -> list[int]:
+        """Members that share layers get one method, so that they still share them in int8."""
+        members = self._manifest.members
+        own = {n for n, other in enumerate(members) if other.sha256 == member.sha256}
+        return sorted(own.union(*(group for group in self._sharing if own.intersection(group))))
+
+    def _can_move(self, member: Member, eligible: int) -> bool:
+        """With over half of the `eligible` members in floating point, little would be gained."""
+        moved = {self._manifest.members[n].sha256 for n in self._moves_with(member)}
+        last = len(METHODS) - (2 * len(self.replaced.keys() - moved) < eligible)
+        return self._steps[member.sha256] < last
 
     def _make(self, member: Member, step: int) -> None:
         digest = member.sha256
@@ -161,7 +186,7 @@ def attach_int8(
             progress.note(f"No int8 variant was built: {error}.")
             return None
         for stored in (first, *others):
-            if not variant.files and _earlier_one_passes(stored.bundle, check):
+            if not variant.files and _earlier_one_passes(stored.bundle, with_composites(check)):
                 reference = stored.bundle.manifest.reference
                 progress.note(
                     f"The earlier int8 variant passes on these images; {reference} keeps it."

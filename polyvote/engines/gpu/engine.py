@@ -14,19 +14,15 @@ from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from functools import partial
-from pathlib import Path
-from typing import TYPE_CHECKING, Protocol
+from typing import Protocol
 
 import numpy as np
 
 from polyvote.common.arrays import Pixels
 from polyvote.common.errors import EngineError, LoadError
 from polyvote.engines.gpu.devices import gpu_key, has_gpu_driver, visible_gpus
-from polyvote.engines.interface import Engine, Inputs, MemberSpec, Output, Plan, Session
+from polyvote.engines.interface import Engine, Inputs, ModelSpec, Output, Plan, Session
 from polyvote.images.preprocessing import Preprocessing
-
-if TYPE_CHECKING:
-    from onnx import ModelProto
 
 logger = logging.getLogger(__name__)
 
@@ -45,18 +41,19 @@ _NO_KERNEL = re.compile(
 
 
 class DeviceSession(Protocol):
-    """Members loaded on one device. All but `upload` is called from the session's own thread."""
+    """Models loaded on one device. All but `upload` is called from the session's own thread."""
 
-    def warm_up(self, member: int, size: int) -> None:
+    def warm_up(self, model: int, size: int) -> None:
         """Run once at that batch size, to choose kernels and allocate memory."""
 
-    def capture(self, member: int, size: int) -> None:
+    def capture(self, model: int, size: int) -> None:
         """Capture that run as a CUDA graph."""
 
     def upload(self, buffer_id: int, size: int, pixels: Inputs) -> None:
         """Copy a batch into one of the input buffers of its size."""
 
-    def compute(self, buffer_id: int, size: int, members: Sequence[int]) -> list[Output]: ...
+    def compute(self, buffer_id: int, size: int, models: Sequence[int]) -> list[Output]:
+        """What shared layers write stays on the device, for the models after them."""
 
     def close(self) -> None: ...
 
@@ -109,7 +106,7 @@ class GpuEngine(Engine):
 
     @abstractmethod
     def open_device(
-        self, specs: Sequence[MemberSpec], sizes: Sequence[int], plan: Plan, device_id: int
+        self, specs: Sequence[ModelSpec], sizes: Sequence[int], plan: Plan, device_id: int
     ) -> DeviceSession: ...
 
     def require_hardware(self) -> None:
@@ -148,7 +145,7 @@ class GpuEngine(Engine):
         }
         return [Plan(engine=self.name, device=self.device, precision=precision, **layout)]
 
-    def create_session(self, specs: Sequence[MemberSpec], plan: Plan) -> Session:
+    def create_session(self, specs: Sequence[ModelSpec], plan: Plan) -> Session:
         """Each GPU gets every member. Short of memory, batches shrink; then members are sharded."""
         device_ids: Sequence[int] = range(plan.workers // INPUT_BUFFERS)
         if self.device == "cuda":
@@ -156,7 +153,8 @@ class GpuEngine(Engine):
                 device_ids = self.supported_gpus()[: len(device_ids)]
             except EngineError as error:
                 raise LoadError(f"{plan} cannot load the members: {error}") from error
-        for shards in sorted({1, min(len(device_ids), len(specs))}):
+        members = sum(not spec.writes for spec in specs)
+        for shards in sorted({1, min(len(device_ids), members)}):
             for count in range(len(BATCH_SIZES), 0, -1):
                 session = _PaddedSession(specs, BATCH_SIZES[:count])
                 try:
@@ -178,10 +176,10 @@ class GpuEngine(Engine):
 
 
 class _Shard:
-    """The members that one GPU holds. ONNX Runtime ties a captured graph to its thread."""
+    """The models that one GPU holds. ONNX Runtime ties a captured graph to its thread."""
 
-    def __init__(self, members: range) -> None:
-        self.members, self.thread = members, ThreadPoolExecutor(1, "gpu")
+    def __init__(self, models: list[int]) -> None:
+        self.models, self.thread = models, ThreadPoolExecutor(1, "gpu")
         self.session: DeviceSession
 
 
@@ -191,7 +189,7 @@ class _PaddedSession:
     groups_members = True
     min_early_exit_images = _SMALL_BATCH + 1
 
-    def __init__(self, specs: Sequence[MemberSpec], sizes: Sequence[int]) -> None:
+    def __init__(self, specs: Sequence[ModelSpec], sizes: Sequence[int]) -> None:
         self._specs, self._sizes = specs, sizes
         self._shards: list[_Shard] = []
         self._free_buffers: queue.SimpleQueue[tuple[list[_Shard], int]] = queue.SimpleQueue()
@@ -206,16 +204,21 @@ class _PaddedSession:
 
         def load_shard(shard: _Shard, device_id: int) -> None:
             with CAPTURE_LOCK.shared():
-                specs = [self._specs[index] for index in shard.members]
+                specs = [self._specs[index] for index in shard.models]
                 shard.session = open_device(specs, self._sizes, device_id=device_id)
-            for size, member in itertools.product(warm_up_order, range(len(specs))):
+            for size, model in itertools.product(warm_up_order, range(len(specs))):
                 with CAPTURE_LOCK.shared():
-                    shard.session.warm_up(member, size)
+                    shard.session.warm_up(model, size)
                 with CAPTURE_LOCK.exclusive():
-                    shard.session.capture(member, size)
+                    shard.session.capture(model, size)
 
         for index in range(len(device_ids) // shards * shards):
-            self._shards.append(shard := _Shard(range(index % shards, len(self._specs), shards)))
+            models = [
+                number
+                for number, spec in enumerate(self._specs)
+                if any(member % shards == index % shards for member in spec.members)
+            ]
+            self._shards.append(shard := _Shard(models))
             shard.thread.submit(load_shard, shard, device_ids[index]).result()
         replicas = [self._shards[n : n + shards] for n in range(0, len(self._shards), shards)]
         for buffer_id, replica in itertools.product(range(INPUT_BUFFERS), replicas):
@@ -237,7 +240,7 @@ class _PaddedSession:
     def _size_for(self, images: int) -> int:
         return next((size for size in self._sizes if size >= images), self._sizes[-1])
 
-    def run(self, members: Sequence[int], inputs: Inputs) -> list[Output]:
+    def run(self, models: Sequence[int], inputs: Inputs) -> list[Output]:
         images = len(next(iter(inputs.values())))
         size = self._size_for(images)
         padding = (0, size - images), (0, 0), (0, 0), (0, 0)
@@ -248,9 +251,10 @@ class _PaddedSession:
             with CAPTURE_LOCK.shared():
                 try:
                     for shard in replica:
-                        if own := [index for index in members if index in shard.members]:
+                        own = [index for index in models if index in shard.models]
+                        if any(not self._specs[index].writes for index in own):
                             shard.session.upload(buffer_id, size, padded)
-                            local = [shard.members.index(index) for index in own]
+                            local = [shard.models.index(index) for index in own]
                             compute = partial(shard.session.compute, buffer_id, size, local)
                             calls.append((own, shard.thread.submit(compute)))
                 finally:
@@ -258,7 +262,7 @@ class _PaddedSession:
         finally:
             self._free_buffers.put((replica, buffer_id))
         outputs = {i: x for own, call in calls for i, x in zip(own, call.result(), strict=True)}
-        return [Output(outputs[index].values[:images], outputs[index].ms) for index in members]
+        return [Output([x[:images] for x in outputs[n].values], outputs[n].ms) for n in models]
 
     def close(self) -> None:
         with CAPTURE_LOCK.shared():
@@ -268,11 +272,3 @@ class _PaddedSession:
                     shard.thread.submit(shard.session.close).result()
                 shard.thread.shutdown()
             gc.collect()
-
-
-def split_after_stem(path: Path) -> tuple[ModelProto | None, ModelProto]:
-    """The stem, if the member has one, and the body. The stem stays in float32 under fp16."""
-    from polyvote.models.graph import load_graph
-
-    *first, body = load_graph(path).split_at_stem()
-    return first[0] if first else None, body

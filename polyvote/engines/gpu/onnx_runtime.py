@@ -10,8 +10,8 @@ import numpy as np
 
 from polyvote.common.errors import EngineError
 from polyvote.common.machine import Stopwatch
-from polyvote.engines.gpu.engine import INPUT_BUFFERS, DeviceSession, GpuEngine, split_after_stem
-from polyvote.engines.interface import Inputs, MemberSpec, Output, Plan
+from polyvote.engines.gpu.engine import INPUT_BUFFERS, DeviceSession, GpuEngine
+from polyvote.engines.interface import Inputs, ModelSpec, Output, Plan
 from polyvote.engines.onnx_runtime import OnnxRuntimeCpu, library, open_session
 from polyvote.images.preprocessing import Preprocessing
 
@@ -48,7 +48,7 @@ class OnnxRuntimeGpu(GpuEngine):
         session.run(None, {"pixels": np.zeros((1, 8, 8, 3), np.uint8)})
 
     def open_device(
-        self, specs: Sequence[MemberSpec], sizes: Sequence[int], plan: Plan, device_id: int
+        self, specs: Sequence[ModelSpec], sizes: Sequence[int], plan: Plan, device_id: int
     ) -> DeviceSession:
         if self.device == "cuda":
             library().preload_dlls()
@@ -56,13 +56,13 @@ class OnnxRuntimeGpu(GpuEngine):
 
 
 class OnnxRuntimeSession:
-    """A member is one inference session, or in fp16 two: its float32 stem, and then its body.
+    """A model is one inference session, or in fp16 two: its float32 stem, and then its body.
 
     TF32 is set for a whole session, and it rounds as coarsely as fp16 does.
     """
 
     def __init__(
-        self, specs: Sequence[MemberSpec], sizes: Sequence[int], plan: Plan, device_id: int
+        self, specs: Sequence[ModelSpec], sizes: Sequence[int], plan: Plan, device_id: int
     ):
         from polyvote.models.graph import normalising_model
 
@@ -70,87 +70,85 @@ class OnnxRuntimeSession:
         self._device_id = device_id if plan.device == "cuda" else 0
         self._pixels: dict[tuple[int, int], dict[Preprocessing, Any]] = defaultdict(dict)
         self._normalisers: dict[tuple[int, int], list[_BoundRun]] = defaultdict(list)
-        self._normalised: dict[tuple[Preprocessing, int], Any] = {}
+        self._tensors: dict[object, Any] = {}  # by what they hold, and the batch size
         for preprocessing in dict.fromkeys(spec.preprocessing for spec in specs):
             model = normalising_model(preprocessing).SerializeToString()
             normaliser = open_without_fallback(model, self._providers(), plan.threads)
             height, width = preprocessing.height, preprocessing.width
             for size in sizes:
                 floats = self._allocate((size, 3, height, width), np.float32)
-                self._normalised[preprocessing, size] = floats
+                self._tensors[preprocessing, size] = floats
                 for buffer_id in range(INPUT_BUFFERS):
                     pixels = self._allocate((size, height, width, 3), np.uint8)
                     self._pixels[buffer_id, size][preprocessing] = pixels
-                    binding = _bind(normaliser, pixels, floats)
+                    binding = _bind(normaliser, [pixels], [floats])
                     self._normalisers[buffer_id, size].append((normaliser, binding))
-        self._members = [self._open_member(spec) for spec in specs]
-        self._outputs: dict[object, Any] = {}
-        self._runs: dict[tuple[int, int], tuple[list[_BoundRun], Any]] = {}
+        self._models = [self._open_model(spec) for spec in specs]
+        self._runs: dict[tuple[int, int], tuple[list[_BoundRun], list[Any]]] = {}
 
-    def warm_up(self, member: int, size: int) -> None:
-        runs, tensor = [], self._normalised[self._specs[member].preprocessing, size]
-        for part, session in enumerate(self._members[member]):
-            first = _bind(session, tensor)
-            first.bind_output(session.get_outputs()[0].name, self._plan.device, self._device_id)
+    def warm_up(self, model: int, size: int) -> None:
+        spec, sessions, runs = self._specs[model], self._models[model], []
+        tensors = [self._tensors[each, size] for each in spec.inputs]
+        for part, session in enumerate(sessions):
+            first, writes = _bind(session, tensors), spec.writes if session is sessions[-1] else ()
+            for output in session.get_outputs()[: len(writes) or 1]:
+                first.bind_output(output.name, self._plan.device, self._device_id)
             session.run_with_iobinding(first, _run_options(_NO_GRAPH))
-            # That run has shown the output's shape. A graph needs it to stay at one address.
-            # Members run one at a time, so they can share the stems' large outputs.
-            example = first.copy_outputs_to_cpu()[0]
-            if (key := (part, example.shape, example.dtype)) not in self._outputs:
-                self._outputs[key] = self._allocate(example.shape, example.dtype)
-            runs.append((session, _bind(session, tensor, self._outputs[key])))
-            tensor = self._outputs[key]
-        self._runs[member, size] = runs, tensor
+            # That run has shown the outputs' shapes. A graph needs each to stay at one address.
+            # Models run one at a time, so they can share the stems' large outputs.
+            examples = first.copy_outputs_to_cpu()
+            keys: list[object] = [(each, size) for each in writes]
+            keys = keys or [(part, x.shape, x.dtype) for x in examples]
+            for key, example in zip(keys, examples, strict=True):
+                if key not in self._tensors:
+                    self._tensors[key] = self._allocate(example.shape, example.dtype)
+            outputs = [self._tensors[key] for key in keys]
+            runs.append((session, _bind(session, tensors, outputs)))
+            tensors = outputs
+        self._runs[model, size] = runs, [] if spec.writes else tensors
 
-    def capture(self, member: int, size: int) -> None:
-        self._run(member, size)
+    def capture(self, model: int, size: int) -> None:
+        self._run(model, size)
 
     def upload(self, buffer_id: int, size: int, pixels: Inputs) -> None:
         for preprocessing, buffer in self._pixels[buffer_id, size].items():
             buffer.update_inplace(np.ascontiguousarray(pixels[preprocessing]))
 
-    def compute(self, buffer_id: int, size: int, members: Sequence[int]) -> list[Output]:
+    def compute(self, buffer_id: int, size: int, models: Sequence[int]) -> list[Output]:
         for normaliser, binding in self._normalisers[buffer_id, size]:
             normaliser.run_with_iobinding(binding)
-        return [self._run(member, size) for member in members]
+        return [self._run(model, size) for model in models]
 
     def close(self) -> None:
-        for resources in (
-            self._runs,
-            self._normalisers,
-            self._pixels,
-            self._normalised,
-            self._outputs,
-        ):
+        for resources in (self._runs, self._normalisers, self._pixels, self._tensors, self._models):
             resources.clear()
-        self._members.clear()
 
-    def _run(self, member: int, size: int) -> Output:
-        stopwatch, (runs, output) = Stopwatch(), self._runs[member, size]
+    def _run(self, model: int, size: int) -> Output:
+        stopwatch, (runs, outputs) = Stopwatch(), self._runs[model, size]
         for session, binding in runs:
             session.run_with_iobinding(binding, _run_options(size))
-        return Output(output.numpy().copy(), stopwatch.ms)
+        return Output([each.numpy().copy() for each in outputs], stopwatch.ms)
 
     def _allocate(self, shape: Sequence[int], dtype: Any) -> Any:
         zeros = np.zeros(shape, dtype)
         return library().OrtValue.ortvalue_from_numpy(zeros, self._plan.device, self._device_id)
 
-    def _open_member(self, spec: MemberSpec) -> list[Any]:
+    def _open_model(self, spec: ModelSpec) -> list[Any]:
         if self._plan.precision != "fp16":
             return [self._open_body(spec, None)]
-        stem, body = split_after_stem(spec.path)
+        stem, body = spec.split_at_stem()
         first = (
             [] if stem is None else [self._open_on_cuda(spec, stem.SerializeToString(), fp16=False)]
         )
         return [*first, self._open_body(spec, body)]
 
-    def _open_body(self, spec: MemberSpec, body: Any) -> Any:
-        """`body` is the part that runs in fp16. Without one, the whole member runs in float32."""
+    def _open_body(self, spec: ModelSpec, body: Any) -> Any:
+        """`body` is the part that runs in fp16. Without one, the whole model runs in float32."""
         if body is None:
-            return self._open_on_cuda(spec, str(spec.path), fp16=False)
+            return self._open_on_cuda(spec, spec.path_or_bytes(), fp16=False)
         return self._open_on_cuda(spec, _to_fp16(body).SerializeToString(), fp16=True)
 
-    def _open_on_cuda(self, spec: MemberSpec, model: str | bytes, *, fp16: bool) -> Any:
+    def _open_on_cuda(self, spec: ModelSpec, model: str | bytes, *, fp16: bool) -> Any:
         try:
             return open_without_fallback(
                 model, self._providers(fp16=fp16, cuda_graph=True), self._plan.threads
@@ -158,7 +156,7 @@ class OnnxRuntimeSession:
         except Exception as error:
             if "graph capture" not in str(error):
                 raise
-        logger.warning("member %s has nodes that run on the CPU, and so no CUDA graph", spec.name)
+        logger.warning("some nodes of %s run on the CPU, so there is no CUDA graph", spec.name)
         return open_without_fallback(model, self._providers(fp16=fp16), self._plan.threads)
 
     def _providers(self, *, fp16: bool = False, cuda_graph: bool = False) -> list[Provider]:
@@ -192,11 +190,12 @@ def open_without_fallback(
     return session
 
 
-def _bind(session: Any, input_value: Any, output_value: Any = None) -> Any:
+def _bind(session: Any, inputs: Sequence[Any], outputs: Sequence[Any] = ()) -> Any:
     binding = session.io_binding()
-    binding.bind_ortvalue_input(session.get_inputs()[0].name, input_value)
-    if output_value is not None:
-        binding.bind_ortvalue_output(session.get_outputs()[0].name, output_value)
+    for port, value in zip(session.get_inputs(), inputs, strict=True):
+        binding.bind_ortvalue_input(port.name, value)
+    for port, value in zip(session.get_outputs(), outputs, strict=False):
+        binding.bind_ortvalue_output(port.name, value)
     return binding
 
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from polyvote.common.errors import EngineError
 from polyvote.engines.gpu.devices import visible_gpus
 from polyvote.engines.gpu.engine import DeviceSession, GpuEngine
-from polyvote.engines.interface import MemberSpec, Plan
+from polyvote.engines.interface import ModelSpec, Plan
 
 
 class CompiledPyTorch(GpuEngine):
@@ -31,7 +31,7 @@ class CompiledPyTorch(GpuEngine):
         run_test_kernel(device_id)
 
     def open_device(
-        self, specs: Sequence[MemberSpec], sizes: Sequence[int], plan: Plan, device_id: int
+        self, specs: Sequence[ModelSpec], sizes: Sequence[int], plan: Plan, device_id: int
     ) -> DeviceSession:
         from polyvote.engines.torch_backend.session import TorchSession
 

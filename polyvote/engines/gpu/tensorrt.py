@@ -19,7 +19,7 @@ from polyvote.engines.gpu.onnx_runtime import (
     Provider,
     open_without_fallback,
 )
-from polyvote.engines.interface import MemberSpec, Plan, library_key
+from polyvote.engines.interface import ModelSpec, Plan, library_key
 from polyvote.engines.onnx_runtime import library
 
 if sys.platform == "win32":
@@ -43,7 +43,7 @@ class TensorRt(OnnxRuntimeGpu):
         return [*super().library_versions(), *_system_libraries()]
 
     def open_device(
-        self, specs: Sequence[MemberSpec], sizes: Sequence[int], plan: Plan, device_id: int
+        self, specs: Sequence[ModelSpec], sizes: Sequence[int], plan: Plan, device_id: int
     ) -> DeviceSession:
         library().preload_dlls()
         return _TensorRtSession(specs, sizes, plan, device_id, library_key([self]))
@@ -52,7 +52,7 @@ class TensorRt(OnnxRuntimeGpu):
 class _TensorRtSession(OnnxRuntimeSession):
     def __init__(
         self,
-        specs: Sequence[MemberSpec],
+        specs: Sequence[ModelSpec],
         sizes: Sequence[int],
         plan: Plan,
         device_id: int,
@@ -61,13 +61,13 @@ class _TensorRtSession(OnnxRuntimeSession):
         self._libraries = libraries
         super().__init__(specs, sizes, plan, device_id)
 
-    def _open_body(self, spec: MemberSpec, body: Any) -> Any:
+    def _open_body(self, spec: ModelSpec, body: Any) -> Any:
         # TensorRT turns layers to fp16 itself.
-        model = str(spec.path) if body is None else body.SerializeToString()
+        model = spec.path_or_bytes() if body is None else body.SerializeToString()
         providers = [self._tensorrt_provider(spec), *self._providers()]
         return open_without_fallback(model, providers, self._plan.threads, library_name="TensorRT")
 
-    def _tensorrt_provider(self, spec: MemberSpec) -> Provider:
+    def _tensorrt_provider(self, spec: ModelSpec) -> Provider:
         """With no explicit shape profile: given one, it refuses a graph that it has to partition.
 
         It takes each partition's range of shapes from the warm-up instead (onnxruntime#17007).

@@ -12,7 +12,7 @@ import torch
 from polyvote.common.errors import EngineError
 from polyvote.common.machine import Stopwatch
 from polyvote.engines.gpu.engine import INPUT_BUFFERS
-from polyvote.engines.interface import Inputs, MemberSpec, Output, Plan
+from polyvote.engines.interface import Inputs, ModelSpec, Output, Plan
 from polyvote.engines.torch_backend.translating import translate
 from polyvote.images.preprocessing import Preprocessing
 
@@ -49,7 +49,7 @@ def _io_streams(runtime: Any) -> tuple[Any, Any]:
 
 class TorchSession:
     def __init__(
-        self, specs: Sequence[MemberSpec], sizes: Sequence[int], plan: Plan, device_id: int
+        self, specs: Sequence[ModelSpec], sizes: Sequence[int], plan: Plan, device_id: int
     ):
         self._on_gpu = plan.device == "cuda"
         device = torch.device(f"cuda:{device_id}" if self._on_gpu else "cpu")
@@ -65,7 +65,7 @@ class TorchSession:
         self._runtime: Any = torch.get_device_module(device)
         self._upload_stream, self._main_stream = _io_streams(self._runtime)
         self._specs = specs
-        self._networks = [translate(spec.path, device, dtype) for spec in specs]
+        self._networks = [translate(spec, device, dtype) for spec in specs]
         self._scale_and_shift = {
             spec.preprocessing: torch.tensor(spec.preprocessing.scale_and_shift, device=device)
             for spec in specs
@@ -81,6 +81,7 @@ class TorchSession:
             (n, size): images(size, torch.uint8) for n in range(INPUT_BUFFERS) for size in sizes
         }
         self._normalised = {size: images(size, torch.float32) for size in sizes}
+        self._shared: dict[object, torch.Tensor] = {}  # by what they hold, and the batch size
         # Side by side, so that one copy brings back every member's.
         ends = list(itertools.accumulate((spec.outputs for spec in specs), initial=0))
         self._columns = [slice(*pair) for pair in itertools.pairwise(ends)]
@@ -89,59 +90,74 @@ class TorchSession:
         self._runtime.synchronize()
 
     @torch.no_grad()
-    def _run(self, member: int, size: int) -> None:
-        # The pixels' own order is channels-last, so this moves nothing.
-        images = self._normalised[size][self._specs[member].preprocessing].permute(0, 3, 1, 2)
-        values = self._networks[member](images).reshape(size, -1)
-        self._results[size][:, self._columns[member]] = values
+    def _run(self, model: int, size: int) -> None:
+        spec = self._specs[model]
+        inputs = [
+            # The pixels' own order is channels-last, so this moves nothing.
+            self._normalised[size][each].permute(0, 3, 1, 2)
+            if isinstance(each, Preprocessing)
+            else self._shared[each, size]
+            for each in spec.inputs
+        ]
+        values = self._networks[model](*inputs)
+        for tensor, value in zip(spec.writes, values, strict=False):
+            # The warm-up allocates it, outside the memory that graphs share.
+            if (tensor, size) not in self._shared:
+                self._shared[tensor, size] = torch.empty_like(value)
+            self._shared[tensor, size].copy_(value)
+        if not spec.writes:
+            self._results[size][:, self._columns[model]] = values[0].reshape(size, -1)
 
-    def warm_up(self, member: int, size: int) -> None:
-        stream = self._streams[member % _STREAMS] if self._on_gpu else self._main_stream
+    def warm_up(self, model: int, size: int) -> None:
+        stream = self._streams[model % _STREAMS] if self._on_gpu else self._main_stream
         with self._runtime.stream(stream):
-            self._run(member, size)
+            self._run(model, size)
         self._runtime.synchronize()
 
-    def capture(self, member: int, size: int) -> None:
+    def capture(self, model: int, size: int) -> None:
         if self._on_gpu:
-            graph, index = torch.cuda.CUDAGraph(), member % _STREAMS
+            graph, index = torch.cuda.CUDAGraph(), model % _STREAMS
             with torch.cuda.graph(graph, self._pools[index], self._streams[index]):
-                self._run(member, size)
-            self._graphs[member, size] = graph
+                self._run(model, size)
+            self._graphs[model, size] = graph
 
     def upload(self, buffer_id: int, size: int, pixels: Inputs) -> None:
         with self._runtime.stream(self._upload_stream):
             for preprocessing, buffer in self._pixels[buffer_id, size].items():
                 buffer.copy_(torch.from_numpy(pixels[preprocessing]))  # returns once it has arrived
 
-    def compute(self, buffer_id: int, size: int, members: Sequence[int]) -> list[Output]:
+    def compute(self, buffer_id: int, size: int, models: Sequence[int]) -> list[Output]:
         with self._runtime.stream(self._main_stream):
             for preprocessing, pixels in self._pixels[buffer_id, size].items():
                 scale, shift = self._scale_and_shift[preprocessing]
                 torch.addcmul(shift, pixels, scale, out=self._normalised[size][preprocessing])
-            spent_ms = (self._replay if self._on_gpu else self._run_eagerly)(members, size)
+            spent_ms = (self._replay if self._on_gpu else self._run_eagerly)(models, size)
             results = self._results[size].to("cpu", copy=True).numpy()
-        timed = zip(members, spent_ms, strict=True)
-        return [Output(results[:, self._columns[member]], ms) for member, ms in timed]
+        return [
+            Output([] if self._specs[model].writes else [results[:, self._columns[model]]], ms)
+            for model, ms in zip(models, spent_ms, strict=True)
+        ]
 
-    def _run_eagerly(self, members: Sequence[int], size: int) -> list[float]:
+    def _run_eagerly(self, models: Sequence[int], size: int) -> list[float]:
         spent_ms = []
-        for member in members:
+        for model in models:
             stopwatch = Stopwatch()
-            self._run(member, size)
+            self._run(model, size)
             spent_ms.append(stopwatch.ms)
         return spent_ms
 
-    def _replay(self, members: Sequence[int], size: int) -> list[float]:
-        normalised, spans = self._main_stream.record_event(), []
-        for member in members:
-            stream = self._streams[member % _STREAMS]
+    def _replay(self, models: Sequence[int], size: int) -> list[float]:
+        ready, spans = self._main_stream.record_event(), []
+        for model in models:
+            stream = self._streams[model % _STREAMS]
             start, end = (self._runtime.Event(enable_timing=True) for _ in range(2))
             with torch.cuda.stream(stream):
-                stream.wait_event(normalised)
+                stream.wait_event(ready)
                 start.record()
-                self._graphs[member, size].replay()
+                self._graphs[model, size].replay()
                 end.record()
             spans.append((start, end))
+            ready = end if self._specs[model].writes else ready
         for _, end in spans:
             end.synchronize()
         return [start.elapsed_time(end) for start, end in spans]
@@ -152,6 +168,7 @@ class TorchSession:
             self._networks,
             self._pixels,
             self._normalised,
+            self._shared,
             self._results,
         ):
             resources.clear()

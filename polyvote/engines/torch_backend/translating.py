@@ -8,17 +8,15 @@ First the graph is rearranged, so that little is left to do between its convolut
 import functools
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
-import onnx
 import torch
 from onnx import NodeProto, helper
 from torch import Tensor, fx
 from torch.fx.experimental import _config as shape_config
 
 from polyvote.common.errors import EngineError
-from polyvote.engines.gpu.engine import split_after_stem
+from polyvote.engines.interface import ModelSpec
 from polyvote.engines.torch_backend.operators import ELEMENTWISE, OTHERS
 from polyvote.models.graph import Graph, attributes
 
@@ -27,22 +25,23 @@ shape_config.use_duck_shape = False
 
 _ATTENTION = ["MatMul", "Mul", "Softmax", "MatMul"]
 
+Network = Callable[..., tuple[Tensor, ...]]
+
 # An operator, its attributes, and where its inputs stand among the values so far.
 _Step = tuple[str, tuple[tuple[str, Any], ...], tuple[int | None, ...]]
 
 
-def translate(path: Path, device: torch.device, dtype: torch.dtype) -> torch.nn.Module:
-    """A network that takes float32 images. Its stem stays in float32, whatever the `dtype`."""
-    if dtype == torch.float32:
-        return _translate(onnx.load(path, "protobuf"), device, dtype)
-    stem, body = split_after_stem(path)
-    body.graph.value_info.extend(body.graph.input)  # a shortcut is fused only if its shape is known
-    first = [] if stem is None else [_translate(stem, device, torch.float32)]
-    return torch.nn.Sequential(*first, _translate(body, device, dtype))
+def translate(spec: ModelSpec, device: torch.device, dtype: torch.dtype) -> Network:
+    """It takes float32 images. Its stem stays in float32, whatever the `dtype`."""
+    stem, body = (None, spec.load()) if dtype == torch.float32 else spec.split_at_stem()
+    rest = _translate(Graph(body, outputs=spec.output_count), device, dtype)
+    if stem is None:
+        return rest
+    first = _translate(Graph(stem), device, torch.float32)
+    return lambda images: rest(*first(images))
 
 
-def _translate(model: onnx.ModelProto, device: torch.device, dtype: torch.dtype) -> fx.GraphModule:
-    onnx_graph = Graph(model)
+def _translate(onnx_graph: Graph, device: torch.device, dtype: torch.dtype) -> fx.GraphModule:
     onnx_graph.nodes = onnx_graph.needed(onnx_graph.nodes)
     if unknown := {node.op_type for node in onnx_graph.nodes} - ELEMENTWISE.keys() - OTHERS.keys():
         raise EngineError(f"it has no translation of {', '.join(sorted(unknown))}")
@@ -51,8 +50,11 @@ def _translate(model: onnx.ModelProto, device: torch.device, dtype: torch.dtype)
     _defer_biases(onnx_graph)
     squares = onnx_graph.squares()
     module, graph, readers = torch.nn.Module(), fx.Graph(), onnx_graph.readers()
-    images = graph.call_method("to", (graph.placeholder("images"), dtype))
-    values: dict[str, Any] = {onnx_graph.inputs[0].name: images, "": None}
+    given = {each.name: graph.placeholder(f"input{n}") for n, each in enumerate(onnx_graph.inputs)}
+    values: dict[str, Any] = {
+        name: graph.call_method("to", (x, dtype)) for name, x in given.items()
+    }
+    values[""] = None
     buffers = (f"constant{number}" for number in itertools.count())
 
     def argument(name: str, dtype: torch.dtype) -> Any:
@@ -90,7 +92,7 @@ def _translate(model: onnx.ModelProto, device: torch.device, dtype: torch.dtype)
         dtypes = {name: torch.float32 if name in squares else dtype for name in outputs}
         call = graph.call_function(_kernel_for(nodes, inputs, dtypes, device), arguments)
         values |= {name: fx.Proxy(call)[index].node for index, name in enumerate(outputs)}  # type: ignore[index]
-    graph.output(values[onnx_graph.outputs[0]])
+    graph.output(tuple(values[name] for name in onnx_graph.outputs))
     return fx.GraphModule(module, graph)
 
 
