@@ -27,7 +27,12 @@ def parse_list[Value](
 
 
 def parse_stated(
-    labels: str | None, size: int | None, mean: str | None, std: str | None, resampling: str | None
+    labels: str | list[str] | None,
+    size: int | None,
+    mean: str | None,
+    std: str | None,
+    resampling: str | None,
+    bgr: bool | None,
 ) -> Stated:
     """What a user says about an ONNX file."""
     from polyvote.common.records import validating
@@ -35,11 +40,12 @@ def parse_stated(
 
     with validating("cannot describe a model that way"):
         return Stated(
-            labels=parse_list(labels, str, "the labels"),
+            labels=labels if isinstance(labels, list) else parse_list(labels, str, "the labels"),
             size=size,
             mean=parse_list(mean, float, "the mean"),
             std=parse_list(std, float, "the deviation"),
             resampling=resampling,
+            bgr=bgr,
         )
 
 

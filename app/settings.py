@@ -1,9 +1,11 @@
 """Settings of the registry and the server. Each field is a flag and a `POLYVOTE_*` variable."""
 
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from polyvote.common.errors import InvalidInputError
 from polyvote.common.options import MAX_PIXELS, setting
 
 if TYPE_CHECKING:
@@ -48,6 +50,23 @@ class ServerSettings:
     public: bool = setting(False, "Answer anyone without an API key, at any address or name.")
     api_key: str | None = setting(None, "Guards reads and predictions.")
     admin_token: str | None = setting(None, "Guards changes. Generated if left out.")
+    cors_origin: list[str] | None = setting(
+        None, "A site whose pages may call the server, as https://app.example. Once for each."
+    )
+    root_path: str = setting("", "The prefix that a proxy takes off, as /polyvote.")
+
+    def __post_init__(self) -> None:
+        if not re.fullmatch(r"(/?[\w.~-]+(/[\w.~-]+)*)?/?", self.root_path):
+            raise InvalidInputError("--root-path is a path such as /polyvote")
+        for origin in self.origins:
+            if not re.fullmatch(r"[a-z][a-z+.-]*://[^/\s*]+", origin):
+                raise InvalidInputError(
+                    f"--cors-origin is one site, as https://app.example, not {origin[:80]!r}"
+                )
+
+    @property
+    def origins(self) -> list[str]:
+        return [each.strip().rstrip("/").lower() for each in self.cors_origin or ()]
 
 
 @dataclass(frozen=True)

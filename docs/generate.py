@@ -17,7 +17,7 @@ from pydantic import BaseModel
 import polyvote
 from polyvote.app.cli import cli
 from polyvote.app.server.application import create_app
-from polyvote.app.settings import Home
+from polyvote.app.settings import Home, ServerSettings
 
 FOLDER = Path(__file__).with_name("reference")
 NOTICE = "<!-- Written by docs/generate.py. Change the code, and then run `make docs`. -->"
@@ -184,7 +184,7 @@ def _short(annotation: Any) -> str:
 
 def http_page() -> Iterator[str]:
     # The description of the routes needs no running service.
-    api: Any = create_app(Mock(), Mock(), Mock()).openapi()
+    api: Any = create_app(Mock(), ServerSettings(), Mock(), Mock()).openapi()
     schemas, replies = api["components"]["schemas"], {}
     yield HTTP_INTRODUCTION
     for path, operations in api["paths"].items():

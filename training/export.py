@@ -15,7 +15,7 @@ from polyvote.common.arrays import Probabilities
 from polyvote.common.errors import TrainingError
 from polyvote.common.files import atomic_write
 from polyvote.engines.selection import REFERENCE_OPTIONS
-from polyvote.exchange.onnx_check import METADATA_KEY, Embedded
+from polyvote.exchange.conventions import METADATA_KEY, Embedded
 from polyvote.inference.ensemble import Ensemble
 from polyvote.inference.replies import Failure
 from polyvote.models.manifest import Bundle, Manifest, Member

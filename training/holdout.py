@@ -25,7 +25,7 @@ from polyvote.models.gate import unlearned_views
 from polyvote.models.manifest import Bundle, Manifest
 from polyvote.models.provenance import Provenance, Used
 from polyvote.registry import Registry
-from polyvote.training.datasets import Sample, list_samples
+from polyvote.training.datasets import ListOptions, Sample, list_samples
 from polyvote.training.datasets.decoding import Image, hash_copies, link_near_duplicates
 from polyvote.training.datasets.splits import SET_ASIDE, halve
 from polyvote.training.progress import Progress
@@ -203,7 +203,7 @@ def gather_refit_data(
     learned: Used,
     out_of_fold: Mapping[str, Probabilities],
     data: Path,
-    exclude: Sequence[str],
+    options: ListOptions,
     known: Mapping[str, str],
     progress: Progress,
 ) -> RefitData:
@@ -211,7 +211,7 @@ def gather_refit_data(
 
     A learned image can serve only if it has `out_of_fold` answers.
     """
-    listing = list_samples(data, exclude)
+    listing = list_samples(data, options, ensemble.manifest.labels)
     for note in listing.notes:
         progress.note(note)
     manifest, listed = ensemble.manifest, listing.samples

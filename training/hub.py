@@ -12,7 +12,7 @@ from timm.data import ImageNetInfo, infer_imagenet_subset  # type: ignore[attr-d
 from polyvote.common.arrays import softmax
 from polyvote.common.errors import InvalidInputError
 from polyvote.common.files import hash_file
-from polyvote.exchange.onnx_check import Embedded
+from polyvote.exchange.conventions import Embedded
 from polyvote.images.inputs import as_png
 from polyvote.images.preprocessing import Preprocessing
 from polyvote.models.gate import synthetic_probes

@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from itertools import batched
@@ -34,6 +33,7 @@ from polyvote.models.manifest import Bundle, Manifest, Member
 from polyvote.models.provenance import Provenance, out_of_fold_answers
 from polyvote.models.variants import Variant
 from polyvote.registry import Registry
+from polyvote.training.datasets import AS_FOUND, ListOptions
 from polyvote.training.datasets.folds import related
 from polyvote.training.datasets.splits import SET_ASIDE
 from polyvote.training.holdout import RefitData, find_provenance, gather_refit_data
@@ -48,7 +48,7 @@ class OptimizeOptions:
     mode: Mode | None = None
     int8: bool = True
     promote: bool = False
-    exclude: Sequence[str] = ()
+    listing: ListOptions = AS_FOUND
     sensitivity: Sensitivity | None = None
 
 
@@ -83,7 +83,7 @@ def optimize_version(
         known = registry.placements(reference.name)
         out_of_fold = out_of_fold_answers(bundle)
         held_out = gather_refit_data(
-            ensemble, used.learned, out_of_fold, data, wanted.exclude, known, progress
+            ensemble, used.learned, out_of_fold, data, wanted.listing, known, progress
         )
     sizes, manifest = _refit(bundle, held_out, wanted, asked_anew=asked_anew)
     made, variant = None, None

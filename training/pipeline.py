@@ -18,7 +18,7 @@ from polyvote.models.manifest import Manifest
 from polyvote.registry import Registry, storage_errors
 from polyvote.training.assembly import assemble, probe_images, repeating_flags, training_record
 from polyvote.training.checkpoints import Checkpoints, TrainedNetwork, open_checkpoints
-from polyvote.training.datasets import Listing, Part, list_samples
+from polyvote.training.datasets import AS_FOUND, Listing, ListOptions, Part, list_samples
 from polyvote.training.datasets.decoding import usual_side
 from polyvote.training.datasets.splits import SET_ASIDE
 from polyvote.training.datasets.training_data import load_training_data
@@ -48,7 +48,7 @@ class Job:
     reading: Reading = field(default_factory=Reading)
     resources: Resources = field(default_factory=Resources)
     skip_bad: bool = False
-    exclude: tuple[str, ...] = ()
+    listing: ListOptions = AS_FOUND
     promote: bool = False
     int8: bool = True
     time_limit_s: float | None = None
@@ -82,7 +82,7 @@ def _train(job: Job, registry: Registry, progress: Progress) -> Manifest:
     # Whatever can be found wanting is looked at before the hours of training, not after.
     check_name(job.name)
     REFERENCE.precisions()
-    listing = list_samples(job.data, job.exclude)
+    listing = list_samples(job.data, job.listing)
     registry.check_store()
     requested = plan_networks(job.recipe, job.seed)
     backbones = Backbones(progress.note)

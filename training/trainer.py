@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from polyvote.common.arrays import Indices, Probabilities
 from polyvote.common.files import hash_bytes, hash_file
 from polyvote.ensembling.metrics import log_loss
-from polyvote.exchange.onnx_check import Embedded
+from polyvote.exchange.conventions import Embedded
 from polyvote.images.preprocessing import Preprocessing
 from polyvote.models.detector import Detector
 from polyvote.models.manifest import Member

@@ -58,13 +58,15 @@ def run_audit(data: Path, options: AuditOptions) -> Audit:
     check_report(options.report)
     if (table := options.output) and (table.exists() or not table.parent.is_dir()):
         raise InvalidInputError(f"{table} must be a new file, in a folder that exists")
+    if table and data.suffix.lower() == ".zip":
+        raise InvalidInputError(f"a table cannot name files inside {data}; unpack that first")
     reading = options.reading()
     require_training()
     from polyvote.registry import storage_errors
     from polyvote.training.audit.run import audit_data, write_clean_table
     from polyvote.training.datasets import list_samples
 
-    listing, home = list_samples(data, options.exclude or ()), options.folder()
+    listing, home = list_samples(data, options.listing()), options.folder()
     network: dict[str, object] = {"architecture": options.architecture, "weights": options.weights}
     with ProgressDisplay() as progress, storage_errors(home):
         audited = audit_data(listing, reading, network, options.device, home, progress)

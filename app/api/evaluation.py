@@ -106,9 +106,9 @@ def run_evaluation(name: str, data: Path, options: EvaluateOptions) -> Evaluatio
 
     check_report(options.report)
     names = [name, options.against] if options.against else [name]
-    for each in names:  # before the first one's work
-        options.registry().look_up(Reference.parse(each))
-    listing = list_samples(data, options.exclude or ())
+    # Both are looked up before the first one's work.
+    stored = [options.registry().look_up(Reference.parse(each)) for each in names]
+    listing = list_samples(data, options.listing(), stored[0].bundle.manifest.labels)
     for note in listing.notes:
         say(note)
     try:

@@ -106,7 +106,7 @@ def run_training(data: Path, name: str, options: TrainOptions) -> TrainResult:
         reading=reading,
         resources=options.resources(),
         skip_bad=options.skip_bad,
-        exclude=tuple(options.exclude or ()),
+        listing=options.listing(),
         promote=options.promote,
         int8=options.int8,
         time_limit_s=options.time_limit,

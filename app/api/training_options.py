@@ -14,6 +14,7 @@ from polyvote.common.options import Device, setting
 
 if TYPE_CHECKING:
     from polyvote.images import Reading
+    from polyvote.training.datasets import ListOptions
     from polyvote.training.scheduling.executor import Resources
 
 RECIPES = "default, resnet50, re, se, pep, pep-all, stocda, stocda-pep, mixed, or a TOML file."
@@ -72,6 +73,15 @@ class FileOptions:
         metavar="GLOB",
         envvar=None,
     )
+    path_column: str | None = setting(None, "A table's column of files or ids.", envvar=None)
+    label_column: str | None = setting(None, "A table's column of labels.", envvar=None)
+    group_column: str | None = setting(None, "A table's column of patients or scenes.", envvar=None)
+
+    def listing(self) -> ListOptions:
+        from polyvote.training.datasets import ListOptions
+
+        columns = self.path_column, self.label_column, self.group_column
+        return ListOptions(tuple(self.exclude or ()), *columns)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -55,7 +55,7 @@ def compare(
             resources=run.resources(),
             reading=loading.reading(),
             skip_bad=loading.skip_bad,
-            exclude=loading.exclude or (),
+            options=loading.listing(),
             home=home.folder(),
         )
     found = comparison.summarise(trials)

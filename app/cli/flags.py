@@ -18,7 +18,7 @@ Data = Annotated[
     Path,
     typer.Argument(
         metavar="DATA",
-        help="A folder of class folders, one with train/, val/ and test/ of those, or a CSV.",
+        help="A folder of class folders or of splits of those, a table, or a zip.",
     ),
 ]
 Promote = Annotated[bool, typer.Option("--promote", help="Make the new version live at once.")]

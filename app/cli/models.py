@@ -1,5 +1,7 @@
 """`polyvote import` and `polyvote export`."""
 
+import os
+import re
 from pathlib import Path
 from typing import Annotated
 
@@ -26,7 +28,10 @@ def import_models(
     ] = None,
     *,
     home: Home,
-    labels: Annotated[str | None, typer.Option(help="a,b,c in the order of the outputs.")] = None,
+    labels: Annotated[
+        str | None,
+        typer.Option(help="a,b,c in the order of the outputs, or a file with one a line."),
+    ] = None,
     size: Annotated[int | None, typer.Option(help="The input's side, if it is free.")] = None,
     mean: Annotated[
         str | None, typer.Option(help="R,G,B on 0 to 1.", show_default="ImageNet's")
@@ -38,6 +43,10 @@ def import_models(
         str | None,
         typer.Option(help="nearest, bilinear, bicubic or lanczos.", show_default="bicubic"),
     ] = None,
+    bgr: Annotated[bool, typer.Option("--bgr", help="It takes blue first, as OpenCV.")] = False,
+    data: Annotated[
+        Path | None, typer.Option(help="Labelled images, to find a scaling that is not known.")
+    ] = None,
     fusion: Annotated[str | None, typer.Option(help="The version's fusion rule.")] = None,
     promote: Promote = False,
     as_json: Json = False,
@@ -46,7 +55,7 @@ def import_models(
     from polyvote.common.records import check_name
     from polyvote.exchange.importing import gather
 
-    stated = parse_stated(labels, size, mean, std, resampling)
+    stated = parse_stated(_listed(labels), size, mean, std, resampling, bgr or None)
     name, models = (
         ("imagenet", [name, *(models or ())]) if name.startswith(_HUB) else (name, models)
     )
@@ -56,8 +65,32 @@ def import_models(
     registry = home.registry()
     with registry.scratch() as scratch:
         paths = [_fetch(each, scratch) for each in models]
-        manifest = registry.add_version(gather(name, paths, stated, fusion), promote=promote)
+        bundle = gather(name, paths, stated, fusion, scratch, say, _labelled(data) if data else ())
+        manifest = registry.add_version(bundle, promote=promote)
     report_new_version(registry, manifest, as_json)
+
+
+def _listed(labels: str | None) -> str | list[str] | None:
+    """The lines of the file that `labels` names, if it does. Some exporters number them."""
+    if not labels or not os.path.isfile(labels):  # noqa: PTH113 (a long list is no error here)
+        return labels
+    try:
+        lines = [*filter(str.strip, Path(labels).read_text("utf-8-sig").splitlines())]
+    except (OSError, UnicodeDecodeError) as error:
+        raise InvalidInputError(f"cannot read the labels in {labels}: {error}") from error
+    numbered = [re.fullmatch(rf"\s*{n}[\s:,]+(\S.*)", line) for n, line in enumerate(lines)]
+    if all(numbered):
+        return [each[1] for each in numbered if each]
+    return lines[0] if len(lines) == 1 else lines
+
+
+def _labelled(data: Path) -> list[tuple[Path, str]]:
+    from polyvote.training.datasets import list_samples
+
+    samples = [sample for sample in list_samples(data).samples if sample.split != "test"]
+    if not samples:
+        raise InvalidInputError(f"{data} has only a test split, on which nothing may be chosen")
+    return [(sample.path, sample.label) for sample in samples]
 
 
 def _fetch(model: str, folder: Path) -> Path:

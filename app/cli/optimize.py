@@ -60,7 +60,7 @@ def optimize(
         flags.default_mode,
         flags.int8,
         promote,
-        files.exclude or (),
+        files.listing(),
         parse_sensitivity(flags.sensitivity),
     )
     with ProgressDisplay() as progress:

@@ -43,7 +43,7 @@ def augment(
     with (
         ProgressDisplay() as progress,
         load_training_data(
-            list_samples(data, loading.exclude or ()),
+            list_samples(data, loading.listing()),
             {size},
             progress,
             reading=loading.reading(),

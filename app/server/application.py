@@ -8,6 +8,7 @@ from fastapi import FastAPI, Request
 from fastapi.exceptions import RequestValidationError
 from fastapi_offline import FastAPIOffline
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 from starlette.staticfiles import StaticFiles
 
 from polyvote.app.credentials import Credentials
@@ -17,14 +18,19 @@ from polyvote.app.server.middleware import (
     AuthMiddleware,
     BodyLimitMiddleware,
     RequestLogMiddleware,
+    RootPathMiddleware,
     is_open,
 )
 from polyvote.app.server.routes import console, predict, registry, status, v2
 from polyvote.app.server.service import Service
+from polyvote.app.settings import ServerSettings
 
 
 def create_app(
-    service: Service, credentials: Credentials, on_failure: Callable[[Exception], None]
+    service: Service,
+    settings: ServerSettings,
+    credentials: Credentials,
+    on_failure: Callable[[Exception], None],
 ) -> FastAPI:
     """`on_failure` is called if the default ensemble cannot be loaded."""
     app = FastAPIOffline(
@@ -43,9 +49,19 @@ def create_app(
     for routes in (predict, registry, status, v2, console):
         app.include_router(routes.router)
     app.mount(console.ASSETS, StaticFiles(directory=console.FOLDER))
+    if prefix := settings.root_path.strip("/"):
+        app.add_middleware(RootPathMiddleware, root_path=f"/{prefix}")
     app.add_middleware(BodyLimitMiddleware, limits=service.limits)
-    app.add_middleware(AuthMiddleware, credentials=credentials)
+    app.add_middleware(AuthMiddleware, credentials=credentials, origins=settings.origins)
     app.add_middleware(RequestLogMiddleware, monitor=service.monitor, sends_id=not service.replica)
+    if settings.origins:  # outermost, so that a page can read refusals too
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=settings.origins,
+            allow_methods=["*"],
+            allow_headers=["*"],
+            expose_headers=["Retry-After", "X-Request-ID"],
+        )
     _document_credentials(app)
     return app
 

@@ -1,6 +1,6 @@
-"""The ASGI middleware, from the outermost in: logging, authentication and limits on the body.
+"""The ASGI middleware, from the outermost in: logging, authentication, limits, and the root path.
 
-All three act before a route reads the body.
+All act before a route reads the body.
 """
 
 import asyncio
@@ -9,7 +9,7 @@ import logging
 import re
 import secrets
 import uuid
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 
 from starlette.datastructures import Headers
@@ -51,7 +51,7 @@ class RequestLogMiddleware:
             return await self._app(scope, receive, send)
         stopwatch, channel = Stopwatch(), _Channel(scope, receive, send, self._sends_id)
         request_id.set(channel.id)
-        code = None
+        code, path = None, scope["path"]
         try:
             await self._app(scope, channel.receive, channel.send)
         except Exception as error:
@@ -62,8 +62,8 @@ class RequestLogMiddleware:
 
         route = getattr(scope.get("route"), "path", "other")
         self._monitor.requests.labels(route, channel.status).inc()
-        if code or scope["path"] not in _UNLOGGED_PATHS:
-            fields = {"method": scope["method"], "path": scope["path"], "status": channel.status}
+        if code or path not in _UNLOGGED_PATHS:
+            fields = {"method": scope["method"], "path": path, "status": channel.status}
             fields |= {"error": code, "ms": round(stopwatch.ms, 1)}
             logger.info("request", extra={"fields": fields})
         return None
@@ -118,8 +118,9 @@ def is_open(method: str, path: str) -> bool:
 class AuthMiddleware:
     """Changes need the admin token. Reads and predictions need the API key, if there is one."""
 
-    def __init__(self, app: ASGIApp, credentials: Credentials) -> None:
-        self._app, self._credentials = app, credentials
+    def __init__(self, app: ASGIApp, credentials: Credentials, origins: Collection[str]) -> None:
+        """Pages of the `origins` count as local."""
+        self._app, self._credentials, self._origins = app, credentials, origins
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "http":
@@ -140,7 +141,7 @@ class AuthMiddleware:
         if presents(self._credentials.admin_token):
             return
         guarded = self._credentials.local_only and path not in _PROBE_PATHS
-        if guarded and (name := _foreign_host(headers)):
+        if guarded and (name := _foreign_host(headers, self._origins)):
             raise ApiError(
                 403,
                 "forbidden",
@@ -157,13 +158,15 @@ class AuthMiddleware:
             raise ApiError(401, "unauthorized", advice)
 
 
-def _foreign_host(headers: Headers) -> str | None:
+def _foreign_host(headers: Headers, origins: Collection[str]) -> str | None:
     """The first header that names another machine, with that name.
 
     Arriving over loopback does not make a request local: a web page gets there through the user's
     browser, and anyone does through a reverse proxy.
     """
     for header, address in _addresses(headers):
+        if header == "origin" and address in origins:
+            continue
         parts = _ADDRESS.fullmatch(address.lower())
         host = parts["ipv6"] or parts["name"] if parts else address
         if not (is_loopback(host) or host.endswith(".localhost")):
@@ -233,3 +236,15 @@ class BodyLimitMiddleware:
             yield metered_receive
         finally:
             self._held_bytes -= received * in_memory
+
+
+class RootPathMiddleware:
+    """Puts back the prefix that a proxy took off, for the addresses that the routes write."""
+
+    def __init__(self, app: ASGIApp, root_path: str) -> None:
+        self._app, self._root_path = app, root_path
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "http":
+            scope.update(root_path=self._root_path, path=self._root_path + scope["path"])
+        await self._app(scope, receive, send)

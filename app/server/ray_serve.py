@@ -42,6 +42,7 @@ class Replica:
         default: Reference | None,
         options: EngineOptions,
         limits: Limits,
+        settings: ServerSettings,
         credentials: Credentials,
         share: WorkerResources,
     ) -> None:
@@ -51,7 +52,7 @@ class Replica:
         service = Service(home.registry(), default, options, limits, replica=name)
         # Ray sends requests as soon as this returns.
         await service.get_ready()
-        self._application = create_app(service, credentials, logger.error)
+        self._application = create_app(service, settings, credentials, logger.error)
 
     def reconfigure(self, owner: str) -> None:
         """Ray wants this beside a `user_config`, which here only says whose deployment it is."""
@@ -79,7 +80,10 @@ def run_replicas(
     inherited = _owner() is not None
     try:
         try:
-            serve.run(replicas.bind(home, default, options, limits, credentials, share), name=_NAME)
+            serve.run(
+                replicas.bind(home, default, options, limits, settings, credentials, share),
+                name=_NAME,
+            )
         except RuntimeError as error:
             raise ClusterError(f"the replicas did not start: {error}") from error
         inherited, stop = False, threading.Event()

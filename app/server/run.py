@@ -46,7 +46,7 @@ def run_server(
 
     service = Service(registry, default, options, limits)
     config = uvicorn.Config(
-        create_app(service, credentials_for(settings, registry.home), give_up),
+        create_app(service, settings, credentials_for(settings, registry.home), give_up),
         log_config=None,
         access_log=False,
         server_header=False,

@@ -5,7 +5,7 @@ import torch
 from torch.optim.swa_utils import update_bn
 
 from polyvote.common.files import hash_file
-from polyvote.exchange.onnx_check import Embedded
+from polyvote.exchange.conventions import Embedded
 from polyvote.models.manifest import Member
 from polyvote.training.activations import ACTIVATIONS, replace_activations
 from polyvote.training.export import export_onnx

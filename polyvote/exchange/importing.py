@@ -1,19 +1,31 @@
 """Makes one version out of ONNX files and exported folders."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from polyvote.common.concurrency import map_ahead
 from polyvote.common.errors import InvalidInputError
 from polyvote.common.records import check_name
 from polyvote.exchange.exports import read_export
-from polyvote.exchange.onnx_check import Stated, check_member, describe_model
+from polyvote.exchange.onnx_check import Stated, adopt_model, check_member
+from polyvote.exchange.scaling_search import find_scaling
 from polyvote.models.manifest import Bundle, Manifest
 
 
-def gather(name: str, sources: Sequence[Path], stated: Stated, rule: str | None) -> Bundle:
-    """Check every member. An export keeps its metrics only if its answers stay as they were."""
+def gather(
+    name: str,
+    sources: Sequence[Path],
+    stated: Stated,
+    rule: str | None,
+    folder: Path,
+    note: Callable[[str], None],
+    labelled: Sequence[tuple[Path, str]] = (),
+) -> Bundle:
+    """Check every member. An export keeps its metrics only if its answers stay as they were.
+
+    Adapted files are written in `folder`. `labelled` images decide a scaling that is not known.
+    """
     check_name(name)
     if stated != Stated() and all(source.is_dir() for source in sources):
         raise InvalidInputError("an exported folder states its own labels and preprocessing")
@@ -21,8 +33,13 @@ def gather(name: str, sources: Sequence[Path], stated: Stated, rule: str | None)
     def read(source: Path) -> Bundle:
         if source.is_dir():
             return _checked_export(source)
-        member = describe_model(source, stated)
-        return Bundle(Manifest.of(name, [member]), {member.sha256: source})
+        adopted, found = adopt_model(source, stated, folder), []
+        if labelled and not adopted.knows_scaling:
+            best, sentence = find_scaling(adopted, stated, labelled)
+            adopted, found = adopt_model(source, best, folder), [sentence]
+        for text in (*found, *adopted.notes):
+            note(f"{source.name}: {text}")
+        return Bundle(Manifest.of(name, [adopted.member]), {adopted.member.sha256: adopted.path})
 
     bundles = list(map_ahead(read, sources))
     files = {digest: path for bundle in bundles for digest, path in bundle.files.items()}

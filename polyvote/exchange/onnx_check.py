@@ -1,35 +1,43 @@
-"""Decides whether an ONNX file from outside is a working classifier, and describes it."""
+"""Makes a member of an ONNX file from outside, once it has proved to be a working classifier."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 import onnx
 from google.protobuf.message import DecodeError, Message
+from onnx.external_data_helper import ExternalDataInfo, load_external_data_for_tensor
+from pydantic import BeforeValidator
 
 from polyvote.common.arrays import Floats, softmax
 from polyvote.common.concurrency import CrashError, run_isolated
 from polyvote.common.errors import ModelError, NotFoundError
-from polyvote.common.files import hash_file
+from polyvote.common.files import hash_bytes, hash_file
 from polyvote.common.records import Record, name_from, validating
-from polyvote.engines import REFERENCE, ModelSpec, Plan
+from polyvote.engines import REFERENCE
+from polyvote.engines.onnx_runtime import open_session
+from polyvote.exchange.adapting import InputForm, OutputForm, adapt, one_at_a_time
+from polyvote.exchange.conventions import SCALINGS, Conventions, read_conventions
 from polyvote.images.preprocessing import Preprocessing, Resampling, Side
 from polyvote.models.gate import synthetic_probes
 from polyvote.models.manifest import Labels, Member
 
-METADATA_KEY = "polyvote"
 DEFAULT_SIDE = 224
 TRIAL_TIMEOUT_S = 60
 _TRIAL_MEMORY_BYTES = 4 << 30
+_MOST_BYTES = 2_000_000_000  # that one ONNX file can hold
+_TRIAL_IMAGES = 3
+_GREY_SCALING = {"mean": (0.449,) * 3, "std": (0.226,) * 3}  # ImageNet's, over its channels
 
-
-class Embedded(Record):
-    """What a member that Polyvote trained says about itself, in its file's metadata."""
-
-    labels: Labels
-    preprocessing: Preprocessing
+_ForEachChannel = Annotated[
+    tuple[float, float, float] | None,
+    BeforeValidator(lambda given: given * 3 if given and len(given) == 1 else given),
+]
 
 
 class Stated(Record):
@@ -37,15 +45,33 @@ class Stated(Record):
 
     labels: Labels | None = None
     size: Side | None = None
-    mean: tuple[float, float, float] | None = None
-    std: tuple[float, float, float] | None = None
+    mean: _ForEachChannel = None
+    std: _ForEachChannel = None
     resampling: Resampling | None = None
+    bgr: bool | None = None
 
 
-def describe_model(path: Path, stated: Stated, filename: str | None = None) -> Member:
-    """Check a bare ONNX file and make a member of it. Raises `ModelError`."""
-    shown = filename or path.name
-    call = functools.partial(_describe, path, stated, name_from(Path(shown).stem))
+@dataclass(frozen=True)
+class Adopted:
+    member: Member
+    path: Path
+    """The file as it was given or, if it had to be adapted, the new one."""
+    notes: tuple[str, ...]
+    """What was found, adapted and assumed."""
+    knows_scaling: bool
+    knows_order: bool
+    """Of the channels."""
+
+
+def adopt_model(
+    path: Path, stated: Stated, folder: Path, uploaded_as: str | None = None
+) -> Adopted:
+    """Check a bare ONNX file, and make a member of it. Raises `ModelError`.
+
+    An adapted copy is written in `folder`. No file beside an upload is ever read.
+    """
+    shown, beside = uploaded_as or path.name, None if uploaded_as else path.parent
+    call = functools.partial(_adopt, path, stated, name_from(Path(shown).stem), beside, folder)
     return _isolated(call, path, shown)
 
 
@@ -54,11 +80,13 @@ def check_member(path: Path, member: Member) -> None:
     _isolated(functools.partial(_confirm, path, member), path, path.name)
 
 
-def _isolated(call: Callable[[], Member], path: Path, shown: str) -> Member:
+def _isolated[Result](call: Callable[[], Result], path: Path, shown: str) -> Result:
     if not path.is_file():
         raise NotFoundError(f"there is no file {path}")
-    memory = _TRIAL_MEMORY_BYTES + 4 * path.stat().st_size
+    REFERENCE.precisions()  # a missing runtime is not the model's fault
+    size = sum(each.stat().st_size for each in (path, Path(f"{path}.data")) if each.is_file())
     try:
+        memory = _TRIAL_MEMORY_BYTES + 8 * size
         return run_isolated(call, timeout_s=TRIAL_TIMEOUT_S, max_memory_bytes=memory)
     except CrashError as error:
         raise ModelError(f"{shown} failed its trial run: {error}") from error
@@ -66,65 +94,142 @@ def _isolated(call: Callable[[], Member], path: Path, shown: str) -> Member:
         raise ModelError(f"{shown} {str(error).replace(str(path), shown)}") from error
 
 
-def _describe(path: Path, stated: Stated, name: str) -> Member:
-    fixed_size, embedded = _inspect(path)
-    labels = stated.labels or (embedded.labels if embedded else None)
-    if labels is None:
-        raise ModelError("does not name its classes; give its labels in the order of its outputs")
-    if embedded and labels != embedded.labels:
-        raise ModelError(f"has the labels {list(embedded.labels)}, not the ones given")
-    settings: dict[str, Any] = {"height": DEFAULT_SIDE, "width": DEFAULT_SIDE} | fixed_size
-    if embedded:
-        settings |= embedded.preprocessing.model_dump()
-    if stated.size:
-        settings |= {"height": stated.size, "width": stated.size}
-    settings |= stated.model_dump(include={"mean", "std", "resampling"}, exclude_none=True)
-    with validating("the model's preprocessing"):
-        preprocessing = Preprocessing(**settings)
-    outputs = _trial_run(path, preprocessing, fixed_size, len(labels))
-    return Member(
+def _adopt(path: Path, stated: Stated, name: str, beside: Path | None, folder: Path) -> Adopted:
+    model, external = _load(path, beside)
+    known = read_conventions(model, beside)
+    labels, bgr = _choose_labels(stated, known), known.bgr if stated.bgr is None else stated.bgr
+    if known.bgr not in (None, bgr):
+        raise ModelError(f"takes {'BGR' if known.bgr else 'RGB'} by {known.source}; drop the flag")
+    takes = dataclasses.replace(InputForm.of(model), bgr=bool(bgr))
+    preprocessing, notes = _choose_preprocessing(stated, known, takes)
+    batch = _trial_batch(preprocessing, takes)
+
+    with _running():
+        session = open_session(model.SerializeToString(), ["CPUExecutionProvider"])
+        runs = [session.run(None, {takes.name: takes.arrange(image)}) for image in batch]
+    del session
+    rows = [[np.array_split(np.ravel(x), takes.batch or 1)[0] for x in run] for run in runs]
+    gives = OutputForm.of(model, rows[0], len(labels))
+    expected = np.array([own[gives.position] for own in rows], float)
+    if oddities := [*takes.oddities, *gives.oddities, *["external data"] * external]:
+        content, outputs = _adapted(model, takes, gives, batch, expected)
+        (path := folder / f"{hash_bytes(content)}.onnx").write_bytes(content)
+        notes.append(f"Adapted for {', '.join(oddities)}, and checked against the original.")
+    else:
+        outputs = _trial_run(str(path), batch)
+    member = Member(
         name=name,
         sha256=hash_file(path),
         labels=labels,
         preprocessing=preprocessing,
         output="probabilities" if _are_probabilities(outputs) else "logits",
     )
+    knows_scaling = bool(stated.mean or stated.std or _own_scaling(known, takes))
+    return Adopted(member, path, tuple(notes), knows_scaling, bgr is not None or takes.grey)
 
 
-def _confirm(path: Path, member: Member) -> Member:
-    fixed_size, _ = _inspect(path)
-    _trial_run(path, member.preprocessing, fixed_size, len(member.labels))
-    return member
+def _choose_labels(stated: Stated, known: Conventions) -> tuple[str, ...]:
+    if not (labels := stated.labels or known.labels):
+        raise ModelError("does not name its classes; give its labels in the order of its outputs")
+    if known.labels and labels != known.labels:
+        raise ModelError(
+            f"has the labels {list(known.labels[:20])} in {known.source}, not the ones given; "
+            "leave those out"
+        )
+    return labels
 
 
-def _inspect(path: Path) -> tuple[dict[str, int], Embedded | None]:
-    """The input's height and width, where the file fixes them, and what it says of itself."""
+def _own_scaling(known: Conventions, takes: InputForm) -> dict[str, Any]:
+    if takes.element_type == onnx.TensorProto.UINT8:
+        return SCALINGS["from 0 to 255"]
+    return {key: known.settings[key] for key in ("mean", "std") if key in known.settings}
+
+
+def _choose_preprocessing(
+    stated: Stated, known: Conventions, takes: InputForm
+) -> tuple[Preprocessing, list[str]]:
+    """Also says what was found and what was assumed."""
+    given = stated.model_dump(include={"mean", "std", "resampling"}, exclude_none=True)
+    given |= {"height": stated.size, "width": stated.size} if stated.size else {}
+    own, notes = _own_scaling(known, takes), []
+    for key in own.keys() & given.keys() if not known.trained_here else ():
+        if not np.allclose(own[key], given[key], rtol=0.01, atol=1e-6):
+            wanted = ",".join(f"{value:.4g}" for value in own[key])
+            raise ModelError(f"says that its {key} is {wanted}, not the one given; leave that out")
+    found = {"labels": known.labels, "size": "height" in known.settings}
+    found |= {"scaling": "mean" in known.settings, "channel order": known.bgr is not None}
+    if any(found.values()):
+        notes.append(f"Took the {', '.join(filter(found.get, found))} from {known.source}.")
+
+    # Keras is the exporter that puts channels last, and its models mostly scale pixels themselves.
+    usual = "from 0 to 255" if takes.channels_last else "with ImageNet's mean and deviation"
+    assumed = _GREY_SCALING if takes.grey and not takes.channels_last else SCALINGS[usual]
+    if given.keys() & {"mean", "std"} and takes.channels_last:
+        assumed = SCALINGS["from 0 to 1"]
+    elif not (own or given.keys() & {"mean", "std"}):
+        notes.append(f"Assumed pixels {usual}. If that is wrong, give --mean and --std, or --data.")
+    settings = {"height": DEFAULT_SIDE, "width": DEFAULT_SIDE} | assumed
+    if "height" not in (chosen := known.settings | takes.sides | own | given):
+        notes.append(f"Assumed {DEFAULT_SIDE} pixels a side. If that is wrong, give --size.")
+    with validating("the model's preprocessing"):
+        return Preprocessing(**settings | chosen), notes
+
+
+def _adapted(
+    model: onnx.ModelProto, takes: InputForm, gives: OutputForm, batch: Floats, expected: Floats
+) -> tuple[bytes, Floats]:
+    """The model in a member's form, and its outputs, which agree with those `expected`."""
+
+    def attempt(rewrite: Callable[..., onnx.ModelProto]) -> tuple[bytes, Floats]:
+        content = rewrite(model, takes, gives, *batch.shape[2:]).SerializeToString()
+        found = gives.as_original(outputs := _trial_run(content, batch))
+        tolerance = 0.01 * abs(expected).max() + 1e-4  # fp16 rounds differently in a batch
+        if found.shape != expected.shape or abs(found - expected).max() > tolerance:
+            raise ModelError("answers differently once adapted; export it with a free batch axis")
+        return content, outputs
+
+    if takes.batch:
+        with suppress(ModelError):
+            return attempt(adapt)
+    return attempt(one_at_a_time if takes.batch else adapt)
+
+
+def _confirm(path: Path, member: Member) -> None:
+    takes = InputForm.of(_load(path, beside=None)[0])
+    if takes.oddities:
+        raise ModelError(f"has {', '.join(takes.oddities)}; import the file by itself")
+    scores = _trial_run(str(path), _trial_batch(member.preprocessing, takes)).shape[1]
+    if scores != len(member.labels):
+        raise ModelError(f"gives {scores} scores for an image, but has {len(member.labels)} labels")
+
+
+def _load(path: Path, beside: Path | None) -> tuple[onnx.ModelProto, bool]:
+    """Also whether it had external data, which may lie only in the folder `beside` it."""
     try:
         model = onnx.load_model_from_string(path.read_bytes())
     except DecodeError as error:
         raise ModelError("is not an ONNX model") from error
     if not model.graph.output:
         raise ModelError("is not an ONNX model")
-    # External data may name any file on this machine.
-    if any(t.external_data or t.data_location == t.EXTERNAL for t in _tensors(model)):
-        raise ModelError("keeps weights in external data; export it as one file")
-
-    weights = {tensor.name for tensor in model.graph.initializer}
-    inputs = [value.type.tensor_type for value in model.graph.input if value.name not in weights]
-    shape = [dim.dim_value for dim in inputs[0].shape.dim] if len(inputs) == 1 else []
-    if (
-        len(shape) != 4
-        or shape[1] not in (-1, 0, 3)
-        or inputs[0].elem_type != onnx.TensorProto.FLOAT
-    ):
-        raise ModelError("must take one float32 input of shape [batch, 3, height, width]")
-    if shape[0] > 0:
-        raise ModelError(f"has a fixed batch size of {shape[0]}; export it with a free batch axis")
-
-    sides = {side: n for side, n in zip(("height", "width"), shape[2:], strict=True) if n > 0}
-    notes = [entry.value for entry in model.metadata_props if entry.key == METADATA_KEY]
-    with validating("the model's metadata"):
-        return sides, Embedded.model_validate_json(notes[0]) if notes else None
+    external = [t for t in _tensors(model) if t.external_data or t.data_location == t.EXTERNAL]
+    size = path.stat().st_size
+    for tensor in external:
+        if beside is None:
+            raise ModelError(
+                "keeps weights in external data; export it as one file, or use `polyvote import`"
+            )
+        try:
+            data = beside / (location := ExternalDataInfo(tensor).location)
+            if not (data.resolve().is_relative_to(beside.resolve()) and data.is_file()):
+                raise ModelError(f"needs the external data {location[:80]!r} in its own folder")
+            load_external_data_for_tensor(tensor, str(beside))
+        except (OSError, ValueError, onnx.checker.ValidationError) as error:
+            raise ModelError(f"has external data that cannot be read: {error!s:.200}") from error
+        tensor.ClearField("external_data")
+        tensor.ClearField("data_location")
+        if (size := size + len(tensor.raw_data)) > _MOST_BYTES:
+            raise ModelError(f"has over {_MOST_BYTES / 1e9:g} GB of weights, the most for a member")
+    return model, bool(external)
 
 
 def _tensors(message: Message) -> Iterator[onnx.TensorProto]:
@@ -138,34 +243,39 @@ def _tensors(message: Message) -> Iterator[onnx.TensorProto]:
                 yield from _tensors(child)
 
 
-def _trial_run(
-    path: Path, preprocessing: Preprocessing, fixed_size: dict[str, int], classes: int
-) -> Floats:
-    for side, pixels in fixed_size.items():
+def _trial_batch(preprocessing: Preprocessing, takes: InputForm) -> Floats:
+    for side, pixels in takes.sides.items():
         if getattr(preprocessing, side) != pixels:
             raise ModelError(f"takes images of {side} {pixels}, not {getattr(preprocessing, side)}")
-    images = np.stack([preprocessing.resize(probe) for probe in synthetic_probes(3)])
-    batch = preprocessing.normalise(images)
-    spec = ModelSpec(path.name, path, preprocessing)
-    REFERENCE.precisions()  # outside the `try`: a missing runtime is not the model's fault
-    try:
-        run = REFERENCE.load(spec, Plan.reference(cores=1, members=1), max_images=3, streams=1)
-        [together], [alone] = run([batch]), run([batch[:1]])
-    except Exception as error:  # ONNX Runtime's errors share no narrower base
-        raise ModelError(f"cannot run: {str(error)[:300]}") from error
+    images = [preprocessing.resize(probe) for probe in synthetic_probes(_TRIAL_IMAGES)]
+    return preprocessing.normalise(np.stack(images))
 
-    if together.shape[:2] != (len(batch), classes) or together.size != len(batch) * classes:
-        raise ModelError(
-            f"gives outputs of shape {list(together.shape)} for {len(batch)} images, "
-            f"but has {classes} labels"
+
+def _trial_run(model: str | bytes, batch: Floats) -> Floats:
+    """A member's first output, as [images, scores]."""
+    with _running():
+        session = open_session(model, ["CPUExecutionProvider"])
+        image, wanted = session.get_inputs()[0].name, [session.get_outputs()[0].name]
+        together, alone = (
+            np.asarray(session.run(wanted, {image: x})[0]) for x in (batch, batch[:1])
         )
     if together.dtype.kind != "f" or not np.isfinite(together).all():
         raise ModelError("gives outputs that are not finite numbers")
-    together = together.reshape(len(batch), classes)
+    if together.shape[:1] != (len(batch),) or together.size != len(batch) * alone.size:
+        raise ModelError(f"gives outputs of shape {list(together.shape)} for {len(batch)} images")
+    together = together.reshape(len(batch), -1)
     # Otherwise one caller's answer would depend on what other callers sent.
-    if alone.size != classes or abs(softmax(together[0]) - softmax(alone.ravel())).max() > 1e-3:
+    if abs(softmax(together[0]) - softmax(alone.ravel())).max() > 1e-3:
         raise ModelError("answers differently in a batch; export it in evaluation mode")
     return together
+
+
+@contextmanager
+def _running() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # ONNX Runtime's errors share no narrower base
+        raise ModelError(f"cannot run: {str(error)[:300]}") from error
 
 
 def _are_probabilities(outputs: Floats) -> bool:

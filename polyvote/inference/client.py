@@ -1,4 +1,4 @@
-"""`Client`: sends images to a running server."""
+"""`Client`: sends images to a running server, and chooses which version it serves."""
 
 import dataclasses
 import os
@@ -13,6 +13,7 @@ import numpy as np
 
 from polyvote.common.errors import ImageError, InferenceError, ServerError
 from polyvote.common.options import RequestOptions, keywords_from
+from polyvote.common.records import LIVE, check_name
 from polyvote.images.inputs import (
     EncodedArray,
     ImageSource,
@@ -43,7 +44,10 @@ class Client:
         timeout_s: float = 300,
         patience_s: float = 120,
     ) -> None:
-        """`patience_s` is how long one request is retried while the server is busy."""
+        """`patience_s` is how long one request is retried while the server is busy.
+
+        To promote or roll back, give the admin token as the `api_key`.
+        """
         headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
         self._http = httpx.Client(base_url=url, headers=headers, timeout=timeout_s)
         self._patience_s = patience_s
@@ -56,6 +60,21 @@ class Client:
         query = _query(options)
         batches = _batches(listed(images))
         return Predictions(each for files in batches for each in self._predict(files, query))
+
+    def ensembles(self) -> list[dict[str, Any]]:
+        """Each ensemble with its aliases and versions, as `GET /ensembles` lists them."""
+        return list(self._request("GET", "ensembles").json()["ensembles"])
+
+    def promote(self, name: str, version: int, *, force: bool = False) -> None:
+        """Make a version live. One that was found clearly worse needs `force`."""
+        target = {"version": version, "force": force}
+        self._request("PUT", f"ensembles/{check_name(name)}/aliases/{LIVE}", json=target)
+
+    def rollback(self, name: str) -> int:
+        """Undo the last promotion. Returns the version that is live now."""
+        return int(
+            self._request("POST", f"ensembles/{check_name(name)}/rollback").json()["version"]
+        )
 
     def _predict(self, files: list[_File], query: dict[str, Any]) -> list[Prediction | Failure]:
         readable = [file.content for file in files if isinstance(file.content, bytes)]
@@ -82,15 +101,18 @@ class Client:
         return reply.predictions
 
     def _post(self, files: list[bytes], query: dict[str, Any]) -> bytes:
-        deadline = time.monotonic() + self._patience_s
         form = [("files", ("image", content, _media_type(content))) for content in files]
+        return self._request("POST", "predict", params=query, files=form).content
+
+    def _request(self, method: str, path: str, **content: Any) -> httpx.Response:
+        deadline = time.monotonic() + self._patience_s
         while True:
             try:
-                response = self._http.post("predict", params=query, files=form)
+                response = self._http.request(method, path, **content)
             except httpx.HTTPError as error:
                 raise ServerError("unreachable", f"{self._http.base_url}: {error!r}") from error
             if response.is_success:
-                return response.content
+                return response
             wait = response.headers.get("retry-after", "")
             if not wait.isdecimal():
                 raise _error_of(response)

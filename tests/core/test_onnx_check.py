@@ -4,11 +4,15 @@ import pytest
 from onnx import helper, numpy_helper
 
 from polyvote.common.errors import ModelError
-from polyvote.exchange.onnx_check import Stated, describe_model
+from polyvote.exchange.onnx_check import Stated, adopt_model
 from tests.support.models import LABELS, SIDE, colour_model, save_graph
 
 STATED = Stated(labels=LABELS)
 POOL = helper.make_node("ReduceMean", ["image"], ["mean"], axes=[2, 3], keepdims=0)
+
+
+def describe_model(path, stated):
+    return adopt_model(path, stated, path.parent, uploaded_as=path.name).member
 
 
 def test_size_comes_from_the_file_or_from_the_user(tmp_path):
@@ -72,8 +76,7 @@ def wants_a_terabyte(path):
         (lambda path: path.write_bytes(b""), "not an ONNX model"),
         (external_weights, "external data"),
         (external_data_in_a_subgraph, "external data"),
-        (lambda path: colour_model(path, shape=(1, 3, SIDE, SIDE)), "fixed batch size of 1"),
-        (lambda path: colour_model(path, shape=("n", SIDE, SIDE, 3)), r"\[batch, 3, height"),
+        (lambda path: colour_model(path, shape=("n", 4, SIDE, SIDE)), "1 or 3 channels"),
         (lambda path: colour_model(path, order=(0, 1)), "has 3 labels"),
         (lambda path: colour_model(path, gain=np.nan), "not finite"),
         (lambda path: colour_model(path, then=["NoSuchOperator"]), "cannot run"),

@@ -175,7 +175,7 @@ def test_a_patients_folders_stay_in_one_split_and_one_fold(tmp_path: Path) -> No
     ],
 )
 def test_folders_that_leave_no_usable_split_are_pooled_with_a_note(tmp_path, folders, cause):
-    listing = list_samples(write_folders(tmp_path, folders))
+    listing = list_samples(write_folders(tmp_path, folders), labels=["a"])
     assert not any(sample.group for sample in listing.samples)
     [note] = listing.notes
     assert cause in note

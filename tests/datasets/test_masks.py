@@ -5,7 +5,7 @@ import pytest
 from PIL import Image
 
 from polyvote.common.errors import DataError
-from polyvote.training.datasets import list_samples
+from polyvote.training.datasets import ListOptions, list_samples
 from tests.datasets.builders import write_folders, write_image
 
 CLASSES, EACH = ("benign", "malignant"), 4
@@ -123,7 +123,7 @@ def test_a_data_set_of_shapes_keeps_them_all(tmp_path, names):
 )
 def test_excluded_files_and_folders_count_as_absent(tmp_path, patterns, kept):
     write_folders(tmp_path, {"a": [1, 11], "b": [2], "b/old": [3], "unsure": [4]})
-    listing = list_samples(tmp_path, patterns)
+    listing = list_samples(tmp_path, ListOptions(patterns))
     assert [int(sample.path.stem) for sample in listing.samples] == kept
     assert not listing.empty_classes
     counted = [int(note.split()[2]) for note in listing.notes if note.startswith("Left out")]
@@ -132,7 +132,7 @@ def test_excluded_files_and_folders_count_as_absent(tmp_path, patterns, kept):
 
 def test_excluding_everything_is_refused(tmp_path):
     with pytest.raises(DataError, match="leaves no image"):
-        list_samples(write_folders(tmp_path, {"a": [1]}), ["*.png"])
+        list_samples(write_folders(tmp_path, {"a": [1]}), ListOptions(["*.png"]))
 
 
 def test_a_few_noisy_shapes_do_not_turn_the_others_into_masks(tmp_path):
@@ -144,4 +144,6 @@ def test_a_few_noisy_shapes_do_not_turn_the_others_into_masks(tmp_path):
 
 def test_excluding_a_class_leaves_the_other_a_class(tmp_path):
     write_folders(tmp_path, {"tumour/p1": [1], "normal/p1": [2]})
-    assert [sample.label for sample in list_samples(tmp_path, ["normal"]).samples] == ["tumour"]
+    assert [sample.label for sample in list_samples(tmp_path, ListOptions(["normal"])).samples] == [
+        "tumour"
+    ]

@@ -148,3 +148,17 @@ def test_the_consoles_csv_needs_the_api_key_and_is_the_one_that_the_cli_prints(
     assert printed.count('"colours@1","fp32"') == 2
     assert "API key" in post("wrong").json()["error"]["message"]
     assert post(predictions=results * 51).status_code == 422
+
+
+def test_the_admin_token_lists_promotes_and_rolls_back(client, server, tmp_path):
+    for gain in (1, 2):
+        server.registry.add_version(colour_bundle(tmp_path, "moved", [gain]))
+
+    def live():
+        return {each["name"]: each["aliases"]["live"] for each in client.ensembles()}["moved"]
+
+    with pytest.raises(polyvote.ServerError, match="admin token"):
+        client.promote("moved", 2)
+    with polyvote.Client(server.url, api_key="secret") as admin:
+        admin.promote("moved", 2)
+        assert (live(), admin.rollback("moved"), live()) == (2, 1, 1)

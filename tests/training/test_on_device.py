@@ -11,7 +11,7 @@ from polyvote.common.errors import LoadError
 from polyvote.engines import ENGINES, Plan
 from polyvote.engines.torch_backend.translating import translate
 from polyvote.engines.validation import predict_members
-from polyvote.exchange.onnx_check import Embedded
+from polyvote.exchange.conventions import Embedded
 from polyvote.images.preprocessing import Preprocessing
 from polyvote.training.activations import ACTIVATIONS, replace_activations
 from polyvote.training.data_loaders import DataLoader, DeviceDataLoader, training_loader

@@ -17,7 +17,7 @@ from polyvote.registry import storage_errors
 from polyvote.training.assembly import gather_answers
 from polyvote.training.checkpoints import TrainedNetwork, open_checkpoints
 from polyvote.training.comparison.results import Trial, TrialDetails
-from polyvote.training.datasets import Listing, Sample, list_samples
+from polyvote.training.datasets import AS_FOUND, Listing, ListOptions, Sample, list_samples
 from polyvote.training.datasets.decoding import PixelCache, decode_all, link_near_duplicates
 from polyvote.training.datasets.splits import find_clusters
 from polyvote.training.datasets.training_data import TrainingData, load_training_data
@@ -45,7 +45,7 @@ def cross_validate(
     resources: Resources,
     reading: Reading,
     skip_bad: bool,
-    exclude: Sequence[str] = (),
+    options: ListOptions = AS_FOUND,
     home: Path,
 ) -> list[Trial]:
     names = [recipe.name for recipe in recipes]
@@ -58,7 +58,7 @@ def cross_validate(
     listings = {
         (str(path), name): listing
         for path in datasets
-        for name, listing in _chosen_folds(path, folds, only_folds, exclude, reading).items()
+        for name, listing in _chosen_folds(path, folds, only_folds, options, reading).items()
     }
 
     progress.note(f"Comparing {count(len(plans), 'recipe')} on {count(len(listings), 'fold')}.")
@@ -99,9 +99,9 @@ def cross_validate(
 
 
 def _chosen_folds(
-    path: Path, number: int, only: Sequence[str], exclude: Sequence[str], reading: Reading
+    path: Path, number: int, only: Sequence[str], options: ListOptions, reading: Reading
 ) -> dict[str, Listing]:
-    folds = make_folds(list_samples(path, exclude), number, reading)
+    folds = make_folds(list_samples(path, options), number, reading)
     if unknown := set(only) - set(folds):
         raise InvalidInputError(f"{path} has no fold {min(unknown)}; it has {', '.join(folds)}")
     return {name: fold for name, fold in folds.items() if name in (only or folds)}

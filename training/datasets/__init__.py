@@ -2,12 +2,21 @@
 
 from polyvote.training.datasets.dataset import Dataset, ImageSet, Subset, prepare
 from polyvote.training.datasets.listing import list_samples
-from polyvote.training.datasets.samples import Listing, Sample, Split, find_images
+from polyvote.training.datasets.samples import (
+    AS_FOUND,
+    Listing,
+    ListOptions,
+    Sample,
+    Split,
+    find_images,
+)
 from polyvote.training.datasets.splits import Part
 
 __all__ = [
+    "AS_FOUND",
     "Dataset",
     "ImageSet",
+    "ListOptions",
     "Listing",
     "Part",
     "Sample",

@@ -39,8 +39,9 @@ def list_folders(root: Path, images: Sequence[Path], unwanted: Collection[Path])
                 unlabelled.append(path)
             else:
                 *inner, _ = path.relative_to(entry).parts
-                group = clean_name("/".join(inner[:1])) or None
-                samples.append(Sample(path, label, split, group=group, folder=group))
+                own = None if split or not inner else SPLIT_NAMES.get(inner[0].strip().casefold())
+                group = clean_name("/".join(inner[bool(own) :][:1])) or None
+                samples.append(Sample(path, label, split or own, group=group, folder=group))
     if not samples:
         raise DataError(
             f"{root} has no images in class folders. Put each class in a folder of its own, "

@@ -1,34 +1,48 @@
-"""From the DATA argument to labelled paths: class folders, folders of splits, or a CSV."""
+"""From the DATA argument to labelled paths: folders, a table, or a zip of either."""
 
 import unicodedata
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path, PurePosixPath
 
 from polyvote.common.errors import DataError, NotFoundError
+from polyvote.training.datasets.archives import is_archive, unpack
 from polyvote.training.datasets.folders import list_folders
+from polyvote.training.datasets.layouts import list_tables_in, unwrap
 from polyvote.training.datasets.masks import find_masks
-from polyvote.training.datasets.samples import Listing, clean_name, is_image, walk
+from polyvote.training.datasets.samples import (
+    AS_FOUND,
+    Listing,
+    ListOptions,
+    clean_name,
+    is_image,
+    walk,
+)
 from polyvote.training.datasets.table import list_table
 from polyvote.training.wording import count, section, some
 
 
-def list_samples(data: Path, exclude: Sequence[str] = ()) -> Listing:
-    """List a folder of class folders, a folder of splits of those, or a CSV.
+def list_samples(
+    data: Path, options: ListOptions = AS_FOUND, labels: Collection[str] = ()
+) -> Listing:
+    """List a table, or a folder or zip that has class folders, splits of those, or tables.
 
-    Masks are left out, as is whatever matches a pattern in `exclude`.
+    Masks are left out. A lone folder named as one of the `labels` is a class, not a wrapper.
     """
     if not data.exists():
         raise NotFoundError(f"there is no file or folder at {data}")
-    if data.is_dir():
-        images = list(filter(is_image, walk(data)))
-        unwanted, masks, remarks = _find_unwanted(images, data, exclude)
-        listing = list_folders(data, images, unwanted)
+    data = unpack(data) if is_archive(data) else data
+    root = unwrap(data, labels) if data.is_dir() else data.parent
+    listing = list_tables_in(root, options) if data.is_dir() else list_table(data, options)
+    if listing is None:
+        if options.path_column or options.label_column or options.group_column:
+            raise DataError(f"{root} has no table with the columns that were named")
+        images = list(filter(is_image, walk(root)))
+        unwanted, masks, remarks = _find_unwanted(images, root, options.exclude)
+        listing = list_folders(root, images, unwanted)
     else:
-        listing = list_table(data)
-        unwanted, masks, remarks = _find_unwanted(
-            [s.path for s in listing.samples], data.parent, exclude
-        )
+        paths = [sample.path for sample in listing.samples]
+        unwanted, masks, remarks = _find_unwanted(paths, root, options.exclude)
         listing = replace(
             listing, samples=tuple(s for s in listing.samples if s.path not in unwanted)
         )

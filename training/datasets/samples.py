@@ -1,7 +1,7 @@
 """A user's image files and what they say about them, before any is decoded."""
 
 import unicodedata
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain
@@ -69,6 +69,18 @@ class Sample:
     def held_out(self) -> bool:
         """Whether the user has ruled out learning from this image."""
         return self.split in ("val", "test")
+
+
+@dataclass(frozen=True)
+class ListOptions:
+    exclude: Sequence[str] = ()
+    """Patterns of files and folders to leave out."""
+    path_column: str | None = None
+    label_column: str | None = None
+    group_column: str | None = None
+
+
+AS_FOUND = ListOptions()
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,7 @@ from starlette.datastructures import QueryParams, UploadFile
 from starlette.formparsers import MultiPartException, MultiPartParser
 from starlette.requests import ClientDisconnect
 
+from polyvote.app.server import encoded_images
 from polyvote.app.server.errors import ApiError, too_large
 from polyvote.app.server.model_cache import RETRY_AFTER_FAILURE_S
 from polyvote.app.server.service import Service
@@ -81,7 +82,17 @@ _FORM = {
     "properties": {"files": {"type": "array", "items": _FILE}},
     "required": ["files"],
 }
-_CONTENT = {"multipart/form-data": {"schema": _FORM}, "application/octet-stream": {"schema": _FILE}}
+_BASE64 = {"type": "string", "description": "A file in base64, or a data URL."}
+_JSON = {
+    "type": "object",
+    "properties": {"images": {"type": "array", "items": _BASE64}},
+    "required": ["images"],
+}
+_CONTENT = {
+    "multipart/form-data": {"schema": _FORM},
+    "application/octet-stream": {"schema": _FILE},
+    "application/json": {"schema": _JSON},
+}
 
 
 def _describe_query() -> list[dict[str, Any]]:
@@ -191,9 +202,9 @@ class _Parser(MultiPartParser):
 
 
 async def _read_uploads(request: Request, max_files: int) -> list[ImageFile]:
-    # Any other type is a raw image: curl labels --data-binary as a form unless told otherwise.
+    # Any other type says little: curl labels --data-binary as a form unless told otherwise.
     if not request.headers.get("content-type", "").lower().startswith("multipart/"):
-        return [ImageFile("image", await request.body())]
+        return encoded_images.read_body(await request.body(), max_files)
 
     parser = _Parser(request.headers, request.stream(), max_files=max_files)
     try:

@@ -23,7 +23,7 @@ from polyvote.common.records import (
     Reference,
     check_alias,
 )
-from polyvote.exchange.onnx_check import Stated, describe_model
+from polyvote.exchange.onnx_check import Stated, adopt_model
 from polyvote.models.manifest import Manifest, Member
 from polyvote.models.variants import Variant
 from polyvote.registry import EnsembleEntry, Registry, storage_errors
@@ -213,6 +213,10 @@ class MemberEntry(BaseModel):
         return cls(id=member.id, member=member)
 
 
+class AddedMember(MemberEntry):
+    notes: tuple[str, ...] = Field(description="What was found, adapted and assumed.")
+
+
 class MemberList(BaseModel):
     members: list[MemberEntry]
 
@@ -229,6 +233,7 @@ class NewMember(Record):
     mean: str | None = _optional("R,G,B on 0 to 1. By default, ImageNet's.")
     std: str | None = _optional("R,G,B on 0 to 1. By default, ImageNet's.")
     resampling: str | None = _optional("nearest, bilinear, bicubic or lanczos.")
+    bgr: bool | None = _optional("Whether it takes blue first, as OpenCV.")
 
 
 @router.get("/members", tags=["members"])
@@ -238,12 +243,11 @@ async def list_members(service: ServiceDep) -> MemberList:
 
 
 @router.post("/members", status_code=201, tags=["members"])
-async def upload_member(service: ServiceDep, form: Annotated[NewMember, File()]) -> MemberEntry:
+async def upload_member(service: ServiceDep, form: Annotated[NewMember, File()]) -> AddedMember:
     """Register an ONNX file, once it has passed a trial run in a process of its own."""
-    stated = parse_stated(form.labels, form.size, form.mean, form.std, form.resampling)
+    stated = parse_stated(form.labels, form.size, form.mean, form.std, form.resampling, form.bgr)
     async with service.checking_model:  # each trial may take gigabytes
-        member = await asyncio.to_thread(_register, service.registry, form.file, stated)
-    return MemberEntry.of(member)
+        return await asyncio.to_thread(_register, service.registry, form.file, stated)
 
 
 @router.delete("/members/{member_id}", status_code=204, tags=["members"])
@@ -252,11 +256,11 @@ async def delete_member(member_id: Name, service: ServiceDep) -> None:
     await asyncio.to_thread(service.registry.delete_member, member_id)
 
 
-def _register(registry: Registry, upload: UploadFile, stated: Stated) -> Member:
+def _register(registry: Registry, upload: UploadFile, stated: Stated) -> AddedMember:
     with storage_errors(registry.home), tempfile.TemporaryDirectory() as folder:
         path = pathlib.Path(folder, "upload.onnx")
         with path.open("wb") as copy:
             shutil.copyfileobj(upload.file, copy)
-        member = describe_model(path, stated, upload.filename)
-        registry.add_member(member, path)
-    return member
+        adopted = adopt_model(path, stated, path.parent, upload.filename or path.name)
+        registry.add_member(adopted.member, adopted.path)
+    return AddedMember(id=adopted.member.id, member=adopted.member, notes=adopted.notes)

@@ -4,8 +4,6 @@ A body is JSON, followed by any binary tensors.
 """
 
 import asyncio
-import base64
-import binascii
 import json
 from collections.abc import Sequence
 from importlib import metadata
@@ -15,6 +13,7 @@ import numpy as np
 from fastapi import APIRouter, Request, Response
 from pydantic import BaseModel, Field, model_validator
 
+from polyvote.app.server.encoded_images import from_base64
 from polyvote.app.server.errors import ApiError, too_large
 from polyvote.app.server.routes import status
 from polyvote.app.server.routes.predict import (
@@ -100,10 +99,7 @@ def read_request(
     if (count := tensor.shape[0]) > max_files:
         raise too_large(f"a request may hold {max_files} files (--max-files)")
     if tensor.parameters.binary_data_size is None:
-        try:
-            files = [base64.b64decode(each, validate=True) for each in tensor.data]
-        except (binascii.Error, ValueError) as error:
-            raise InvalidInputError("in JSON, each image is a file in base64") from error
+        files = list(map(from_base64, tensor.data))
     else:
         files = []
         while end < len(body) and len(files) < count:
