@@ -18,7 +18,7 @@ $(BIN)/pip:
 	touch $@
 
 .venv/installed-dev: pyproject.toml constraints.txt | $(BIN)/pip
-	$(PIP) --editable ".[cpu,train,ray,postgres,s3,dev]"
+	$(PIP) --editable ".[cpu,train,transformers,ray,postgres,s3,dev]"
 	$(COMPILE)
 	touch $@ .venv/installed
 

@@ -7,14 +7,18 @@ import argparse
 import dataclasses
 import io
 import itertools
+import os
 import random
+import subprocess
 import tempfile
 import time
 from pathlib import Path
 from unittest import mock
 
 import numpy as np
+import timm
 from PIL import Image, ImageEnhance
+from safetensors.torch import save_file
 from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import PredefinedSplit, cross_val_predict
 from sklearn.preprocessing import scale
@@ -25,6 +29,7 @@ from benchmarks.tables import learn_and_test, write_table
 from polyvote.images.near_duplicates import find_near_duplicates, thumbnail
 from polyvote.images.preprocessing import Preprocessing
 from polyvote.training.audit import run
+from tests.support.server import POLYVOTE
 
 WRONG_SHARE, SEEDS, COPIES = 0.05, 2, 200
 
@@ -118,11 +123,24 @@ def planted_copies(samples):
     )
 
 
-def search_seconds(images):
-    noise = np.random.default_rng(0).integers(0, 256, (images, 64, 64), np.uint8)
-    started = time.perf_counter()
-    assert len(find_near_duplicates(list(noise))) == images
-    return time.perf_counter() - started
+def whole_audit(images):
+    """Seconds and peak megabytes, for noise. A tiny network leaves what grows with the count."""
+    random = np.random.default_rng(0)
+    with tempfile.TemporaryDirectory() as scratch:
+        for number in range(images):
+            (folder := Path(scratch, "data", str(number % 5))).mkdir(parents=True, exist_ok=True)
+            Image.fromarray(random.integers(0, 256, (64, 64), np.uint8)).save(
+                folder / f"{number}.bmp"
+            )
+        network = timm.create_model("test_resnet")
+        save_file(network.state_dict(), weights := Path(scratch, "tiny.safetensors"))
+        flags = "--architecture", "test_resnet", "--weights", weights, "--home", f"{scratch}/home"
+        started = time.perf_counter()
+        command = [*POLYVOTE, "audit", folder.parent, *flags]
+        with subprocess.Popen(command, stdout=subprocess.DEVNULL) as audit:
+            _, status, usage = os.wait4(audit.pid, 0)
+        assert status == 0
+        return f"{time.perf_counter() - started:.0f}", f"{usage.ru_maxrss / 1024:.0f}"
 
 
 def main(given):
@@ -141,8 +159,8 @@ def main(given):
         )
     header = "Changed labels", "audit", "cleanlab", "Copies found", "Precision", "Own copies"
     print_table(["Data", *header, "Seconds: first, again"], rows)
-    rows = ([f"{images:,}", f"{search_seconds(images):.0f}"] for images in given.images)
-    print_table(["Images", "Seconds to search for copies"], rows)
+    rows = ([f"{images:,}", *whole_audit(images)] for images in given.images)
+    print_table(["Images", "Seconds for a whole audit", "Peak MB"], rows)
 
 
 if __name__ == "__main__":

@@ -188,6 +188,8 @@ def http_page() -> Iterator[str]:
     schemas, replies = api["components"]["schemas"], {}
     yield HTTP_INTRODUCTION
     for path, operations in api["paths"].items():
+        if path.startswith("/v2"):  # it has its own specification
+            continue
         for method, operation in operations.items():
             yield f"## {method.upper()} {path}"
             yield operation.get("description") or f"{operation['summary'].capitalize()}."

@@ -24,7 +24,7 @@ def import_models(
     ],
     models: Annotated[
         list[str] | None,
-        typer.Argument(metavar="MODEL...", help="ONNX files, exported folders or hf:timm/NAME."),
+        typer.Argument(metavar="MODEL...", help="ONNX files, exported folders or hf:OWNER/NAME."),
     ] = None,
     *,
     home: Home,

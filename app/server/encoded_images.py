@@ -2,8 +2,9 @@
 
 import base64
 import re
+from typing import Annotated
 
-from pydantic import AliasChoices, BaseModel, ConfigDict, Field
+from pydantic import AliasChoices, BaseModel, ConfigDict, FailFast, Field
 
 from polyvote.app.server.errors import too_large
 from polyvote.common.errors import InvalidInputError
@@ -25,7 +26,9 @@ class NamedImage(BaseModel):
 class ImagesInJson(BaseModel):
     # Ignoring a field could silently drop an option.
     model_config = ConfigDict(extra="forbid")
-    images: str | list[str | NamedImage] = Field(validation_alias=AliasChoices("images", "image"))
+    images: str | Annotated[list[str | NamedImage], FailFast()] = Field(
+        validation_alias=AliasChoices("images", "image")
+    )
 
 
 def from_base64(text: str) -> bytes:

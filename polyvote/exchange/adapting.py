@@ -21,6 +21,7 @@ from polyvote.models.graph import Graph
 _ELEMENT_TYPES = TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.DOUBLE, TensorProto.UINT8
 _LUMA = np.array([0.299, 0.587, 0.114], np.float32)
 _KEEPS_VALUES = {"Cast", "Flatten", "Identity", "Reshape", "Squeeze"}
+_SQUASHING, _WEIGHTED = {"HardSigmoid", "Sigmoid", "Softmax"}, {"Conv", "Gemm", "MatMul"}
 _SCAN_OPSET = 9
 _MOST_FIXED_IMAGES = 256
 
@@ -92,6 +93,8 @@ class OutputForm:
     element_type: int
     sigmoid: str | None
     """The output of the sigmoid that it ends in."""
+    chances: bool
+    """Whether it gives probabilities in another way, such as a sigmoid that is then rounded."""
     single: bool
     """Whether one value stands for two classes, as the chance of the second."""
 
@@ -108,7 +111,7 @@ class OutputForm:
         earlier = {
             name
             for node in graph.needed(graph.nodes, [outputs[n].name for n in fitting])
-            if node.op_type in ("Conv", "Gemm", "MatMul")
+            if node.op_type in _WEIGHTED
             for name in node.input
         }
         position = min(fitting, key=lambda n: outputs[n].name in earlier)
@@ -117,8 +120,12 @@ class OutputForm:
         while last and last.op_type in _KEEPS_VALUES:
             last = writers.get(last.input[0])
         sigmoid = last.output[0] if last and last.op_type == "Sigmoid" else None
-        kind = helper.np_dtype_to_tensor_dtype(np.asarray(rows[position]).dtype)
-        return cls(outputs[position].name, position, kind, sigmoid, single=wanted == 1)
+        while last and last.op_type not in _SQUASHING | _WEIGHTED:
+            last = next((writers[name] for name in last.input if name in writers), None)
+        values, squashed = np.asarray(rows[position]), last and last.op_type in _SQUASHING
+        chances = bool(squashed and not sigmoid and values.min() >= 0 and values.max() <= 1)
+        kind = helper.np_dtype_to_tensor_dtype(values.dtype)
+        return cls(outputs[position].name, position, kind, sigmoid, chances, single=wanted == 1)
 
     @property
     def oddities(self) -> list[str]:
@@ -216,7 +223,8 @@ def _with_ends(
     _cast(after, gives.element_type, TensorProto.FLOAT)
     after.add("Flatten")
     if gives.single:
-        after.add("MatMul", np.array([[0, 1]], np.float32))
+        after.add("MatMul", np.array([[-gives.chances, 1]], np.float32))
+        after.add("Add", np.array([gives.chances, 0], np.float32))
     for node in graph.node:
         if gives.sigmoid in node.output:
             node.op_type = "Identity"  # a softmax of its inputs is the sigmoids' odds, normalised

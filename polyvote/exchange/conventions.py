@@ -75,7 +75,7 @@ def read_conventions(model: onnx.ModelProto, folder: Path | None) -> Conventions
                 return _ultralytics(notes)
             takes_pixel_values = any(each.name == "pixel_values" for each in model.graph.input)
             if takes_pixel_values and folder and (folder / "config.json").is_file():
-                return _transformers(folder)
+                return transformers_conventions(folder)
         except (KeyError, TypeError, AttributeError, SyntaxError, json.JSONDecodeError) as error:
             raise ModelError(f"has metadata that cannot be read: {error!r:.100}") from error
         pixel_format = notes.get("image.bitmappixelformat", "").casefold()
@@ -99,7 +99,7 @@ def _ultralytics(notes: Mapping[str, str]) -> Conventions:
     )
 
 
-def _transformers(folder: Path) -> Conventions:
+def transformers_conventions(folder: Path) -> Conventions:
     """Optimum writes the model's and the image processor's settings beside the model."""
     labels = _in_order(json.loads((folder / "config.json").read_bytes()).get("id2label"))
     if not (path := folder / "preprocessor_config.json").is_file():
@@ -108,9 +108,11 @@ def _transformers(folder: Path) -> Conventions:
     unit = 255 * given.get("rescale_factor", 1 / 255) if given.get("do_rescale", True) else 255
     normalises = given.get("do_normalize", "image_mean" in given)
     mean, std = (given["image_mean"], given["image_std"]) if normalises else ([0] * 3, [1] * 3)
+    # EfficientNet's processor may also subtract 1, and divide by the deviation twice.
+    offset, power = given.get("rescale_offset", False), 1 + given.get("include_top", False)
     settings: dict[str, Any] = {
-        "mean": tuple(each / unit for each in mean),
-        "std": tuple(each / unit for each in std),
+        "mean": tuple((each + offset) / unit for each in mean),
+        "std": tuple(each**power / unit for each in std),
         "resampling": _PILLOW_RESAMPLING.get(given.get("resample"), "bilinear"),
     }
     resized = _sides(given["size"])
@@ -148,7 +150,9 @@ def _in_order(names: object) -> tuple[str, ...] | None:
     if isinstance(names, dict):
         by_number = {int(number): name for number, name in names.items()}
         names = [by_number[number] for number in range(len(by_number))]
-    if not isinstance(names, list | tuple):
+    if not isinstance(names, list | tuple) or len(names) < 2:
+        return None
+    if all(name == f"LABEL_{number}" for number, name in enumerate(names)):  # Transformers' default
         return None
     # ImageNet has two classes called "crane".
     seen, labels = set(), []

@@ -122,7 +122,7 @@ def _adopt(path: Path, stated: Stated, name: str, beside: Path | None, folder: P
         sha256=hash_file(path),
         labels=labels,
         preprocessing=preprocessing,
-        output="probabilities" if _are_probabilities(outputs) else "logits",
+        output="probabilities" if gives.chances or _are_probabilities(outputs) else "logits",
     )
     knows_scaling = bool(stated.mean or stated.std or _own_scaling(known, takes))
     return Adopted(member, path, tuple(notes), knows_scaling, bgr is not None or takes.grey)

@@ -140,7 +140,7 @@ def test_a_grey_model_gets_the_luminance(tmp_path):
     assert answer.probabilities == pytest.approx(softmax_of([grey, 0, -grey]), abs=1e-4)
 
 
-@pytest.mark.parametrize("then", [["Sigmoid"], []])
+@pytest.mark.parametrize("then", [["Sigmoid"], ["Sigmoid", "Clip"], []])
 def test_one_output_is_the_chance_of_the_second_label(tmp_path, then):
     path = exported(tmp_path, weights=[[-1], [1], [0]], then=then)
     [answer] = answers(imported(path, Stated(labels=("no", "yes"), mean=[0], std=[1])), [GREEN])

@@ -173,3 +173,42 @@ def test_a_damaged_file_is_named(tmp_path, name):
     (tmp_path / name).write_text("[damaged")
     with pytest.raises(DataError, match=name):
         list_samples(tmp_path / name)
+
+
+def test_a_faulty_table_is_not_passed_over_for_the_test_splits(tmp_path):
+    write(tmp_path, {"train": [1, 2], "test": [1, 2]}, {"train.csv": f"{IDS}3,\n", "test.csv": IDS})
+    with pytest.raises(DataError, match=r"train\.csv has 1 row to fix"):
+        list_samples(tmp_path)
+
+
+def test_a_table_that_was_found_takes_its_splits_from_the_folders(tmp_path):
+    write(
+        tmp_path, {"train": [1], "test": [2]}, {"x.csv": "file,class\ntrain/1.png,a\ntest/2.png,b"}
+    )
+    assert [split for *_, split in listed(tmp_path)] == ["train", "test"]
+
+
+def test_neither_masks_nor_another_split_stand_in_for_the_images(tmp_path):
+    write(tmp_path / "a", {"labels": [1, 2], "images": [1, 2]}, {"labels.csv": IDS})
+    assert listed(tmp_path / "a/labels.csv")[0] == ("images/1.png", "cat", None)
+    write(tmp_path / "b", {"test": [1]}, {"x.csv": "path,label\ntrain/1.png,cat"})
+    assert listed(tmp_path / "b/x.csv") == [("train/1.png", "cat", None)]
+
+
+def test_a_zips_table_overrules_its_folders(tmp_path):
+    write(tmp_path / "set", {"north": [1], "south": [2]}, {"x.csv": IDS})
+    archive = tmp_path / shutil.make_archive(tmp_path / "set", "zip", tmp_path / "set")
+    assert [label for _, label, _ in listed(archive)] == ["cat", "dog"]
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("about.json", b'{"title": [1'),
+        ("metadata.csv", "filename,place\n1.png,é".encode("cp1252")),
+        ("metadata.csv", b"filename,blurry,ruler\n1.png,1,1"),
+    ],
+)
+def test_other_files_leave_class_folders_as_they_are(tmp_path, name, content):
+    (write_folders(tmp_path, {"cat_images": [1], "dog_images": [2]}) / name).write_bytes(content)
+    assert [label for _, label, _ in listed(tmp_path)] == ["cat_images", "dog_images"]

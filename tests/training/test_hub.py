@@ -1,4 +1,5 @@
 import io
+import json
 
 import huggingface_hub
 import numpy as np
@@ -46,6 +47,53 @@ def test_cropping_and_padding_are_timms(crop_pct, shape):
     assert abs(found.astype(int) - wanted.numpy()).max() <= 1
 
 
-@pytest.mark.parametrize("name", ["hf:timm/resnet50", "hf:someone/model.x", "hf:timm/none.x"])
+@pytest.mark.parametrize("name", ["hf:timm/resnet50", "hf:timm/none.x"])
 def test_a_name_that_is_no_timm_model_is_refused(cli, name):
     assert "timm model" in cli("import", "e", name, fails=True).err
+
+
+@pytest.fixture
+def repository(tmp_path, monkeypatch):
+    """A folder that stands for every repository."""
+    (folder := tmp_path / "repository").mkdir()
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda _, name, **__: folder / name)
+    return folder
+
+
+def answer_of(cli, tmp_path):
+    Image.fromarray(synthetic_probes(1, 100)[0, :80]).save(photo := tmp_path / "wide.png")
+    cli("import", "own", "hf:someone/own")
+    [answer] = cli("predict", "own", photo, *REFERENCE, "--json").json()["predictions"]
+    return answer["probabilities"], Image.open(io.BytesIO(photo.read_bytes()))
+
+
+def test_a_fine_tuned_timm_model_keeps_its_own_labels(cli, tmp_path, repository):
+    network = timm.create_model(MODEL, num_classes=2, zero_init_last=False).eval()
+    config = {"label_names": ["sound", "rotten"]}
+    timm.models._hub.save_for_hf(network, repository, config, safe_serialization=True)
+    found, photo = answer_of(cli, tmp_path)
+    transform = timm.data.create_transform(**timm.data.resolve_model_data_config(network))
+    wanted = network(transform(photo)[None]).softmax(1)[0].tolist()
+    assert found == pytest.approx(dict(zip(config["label_names"], wanted, strict=True)), abs=2e-3)
+
+
+def test_a_transformers_model_answers_as_it_does_there(cli, tmp_path, repository):
+    transformers = pytest.importorskip("transformers")
+    torch.manual_seed(0)
+    sizes = {"embedding_size": 4, "hidden_sizes": [8], "depths": [1]}
+    config = transformers.ResNetConfig(id2label={0: "sound", 1: "rotten"}, **sizes)
+    (network := transformers.ResNetForImageClassification(config).eval()).save_pretrained(
+        repository
+    )
+    processor = transformers.ConvNextImageProcessor(
+        size={"shortest_edge": 32}, image_mean=[0.3] * 3
+    )
+    processor.save_pretrained(repository)
+    found, photo = answer_of(cli, tmp_path)
+    wanted = network(**processor(photo, return_tensors="pt")).logits.softmax(1)[0].tolist()
+    assert found == pytest.approx(dict(zip(["sound", "rotten"], wanted, strict=True)), abs=2e-3)
+
+    network.resnet.save_pretrained(repository)
+    assert "its weights lack classifier" in cli("import", "e", "hf:someone/own", fails=True).err
+    (repository / "config.json").write_text(json.dumps({"model_type": "gpt2"}))
+    assert "no image classifier" in cli("import", "e", "hf:someone/own", fails=True).err

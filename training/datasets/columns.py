@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from polyvote.common.errors import DataError
 from polyvote.training.datasets.samples import ListOptions
-from polyvote.training.datasets.table_formats import Table
+from polyvote.training.datasets.table_formats import NoLabelsError, Table
 
 # For each purpose, sets of usual names. The first set that the table has a name of decides.
 _NAMES = {
@@ -35,10 +35,6 @@ _NAMES = {
     "fold": ({"fold"},),
 }
 ONES, _ZEROS = {"1", "1.0", "true"}, {"0", "0.0", "false"}
-
-
-class NoColumnError(DataError):
-    """The table does not say which image has which label."""
 
 
 @dataclass(frozen=True)
@@ -90,7 +86,7 @@ def find_columns(table: Table, options: ListOptions, where: str) -> Columns:
     one_hot = [] if "label" in positions else _binary_columns(table, positions.values())
     for purpose, known in (("path", False), ("label", len(one_hot) > 1)):
         if purpose not in positions and not known:
-            raise NoColumnError(
+            raise NoLabelsError(
                 f"{where}: no column is known to hold the {purpose}. Call one of {listed} "
                 f"`{purpose}`, or name it with --{purpose}-column."
             )

@@ -7,22 +7,24 @@ from dataclasses import replace
 from pathlib import Path
 
 from polyvote.common.errors import DataError
-from polyvote.training.datasets.columns import NoColumnError
 from polyvote.training.datasets.samples import (
     SPLIT_NAMES,
     Listing,
     ListOptions,
+    Sample,
+    Split,
     children,
     clean_name,
     is_image,
 )
 from polyvote.training.datasets.table import list_table
-from polyvote.training.datasets.table_formats import SUFFIXES
+from polyvote.training.datasets.table_formats import SUFFIXES, NoLabelsError
 from polyvote.training.wording import some
 
 # Hugging Face's and Roboflow's. They hold the labels, whatever the folders beside them are called.
-_STANDARD_TABLES = "metadata.csv", "metadata.jsonl", "_classes.csv"
-_NOT_A_CLASS = re.compile(r"(?<![a-z])(train|test|val|valid|images?|imgs?)(?![a-z])", re.IGNORECASE)
+_ONE_HOT_TABLE = "_classes.csv"
+_STANDARD_TABLES = "metadata.csv", "metadata.jsonl", _ONE_HOT_TABLE
+_NOT_A_CLASS = re.compile(rf"(({'|'.join(SPLIT_NAMES)}|images?|imgs?|data|set)[-_ \d]*)+")
 
 
 def unwrap(folder: Path, labels: Collection[str]) -> Path:
@@ -37,66 +39,87 @@ def unwrap(folder: Path, labels: Collection[str]) -> Path:
         folder = inside[0]
 
 
-def list_tables_in(folder: Path, options: ListOptions) -> Listing | None:
-    """None where the labels are the names of class folders."""
-    folders = [each for each in children(folder) if each.is_dir()]
+def list_given_table(table: Path, options: ListOptions) -> Listing:
+    """A standard table reads as its folder would."""
+    listing = list_table(table, options)
+    return (
+        _with_splits(listing, table.parent)
+        if table.name.casefold() in _STANDARD_TABLES
+        else listing
+    )
+
+
+def list_tables_in(folder: Path, options: ListOptions, *, archived: bool) -> Listing | None:
+    """None where the labels are the names of class folders.
+
+    In a folder that was `archived`, the user cannot name a table, so any table of labels counts.
+    """
     if own := _standard_listing(folder, options):
         return _with_splits(own, folder)
-    by_split = [
-        (each, _standard_listing(each, options)) for each in folders if _name(each) in SPLIT_NAMES
-    ]
-    if found := [_with_splits(listing, folder) for _, listing in by_split if listing]:
-        bare = [each for each, listing in by_split if not listing]
+    folders = [each for each in children(folder) if each.is_dir()]
+    splits = {
+        each: _standard_listing(each, options) for each in folders if _name(each) in SPLIT_NAMES
+    }
+    if found := [_with_splits(listing, folder) for listing in splits.values() if listing]:
+        bare = [each for each, listing in splits.items() if not listing]
         remarks = [remark for each in found for remark in each.remarks]
         remarks += [f"Left out {some(bare)}, which has no table of labels."] * bool(bare)
         return Listing(tuple(s for each in found for s in each.samples), remarks=tuple(remarks))
-    # Beside class folders, a table may say anything about the images, unless the user points to it.
-    named = options.path_column or options.label_column or options.group_column
-    if not (named or all(_NOT_A_CLASS.search(each.name) for each in folders)):
+    named = bool(options.path_column or options.label_column or options.group_column)
+    # Beside class folders, a table may say anything about the images.
+    if not (named or archived) and _has_classes(folders):
         return None
-    if not named and any(each.is_dir() for own in folders for each in children(own)):
-        return None
-    return _only_listing(folder, options)
+    listing = _only_listing(folder, options, required=named or not folders)
+    return listing and _with_splits(listing, folder)
+
+
+def _has_classes(folders: list[Path]) -> bool:
+    splits = (each for each in folders if _name(each) in SPLIT_NAMES)
+    if any(inner.is_dir() for each in splits for inner in children(each)):
+        return True
+    return len(folders) > 1 and not all(_NOT_A_CLASS.fullmatch(_name(each)) for each in folders)
 
 
 def _standard_listing(folder: Path, options: ListOptions) -> Listing | None:
     for table in (each for each in children(folder) if each.name.casefold() in _STANDARD_TABLES):
-        with suppress(NoColumnError):  # such as one of captions
-            return _from(table, options)
+        with suppress(NoLabelsError):  # such as one of captions
+            return _from(table, options, one_hot=table.name.casefold() == _ONE_HOT_TABLE)
     return None
 
 
-def _only_listing(folder: Path, options: ListOptions) -> Listing | None:
+def _only_listing(folder: Path, options: ListOptions, *, required: bool) -> Listing | None:
     """Of the one table that has labels. Kaggle's example of a submission has made-up ones."""
     found, refusals = {}, []
     for table in filter(_is_table, children(folder)):
         if "submission" not in table.stem.casefold():
             try:
-                found[table] = _from(table, options)
-            except DataError as error:
+                found[table] = _from(table, options, one_hot=True)
+            except NoLabelsError as error:
                 refusals.append(error)
     if len(found) > 1:
         raise DataError(f"{folder} has several tables of labels; give one of {some(list(found))}")
-    if refusals and not found:
-        raise min(refusals, key=lambda error: isinstance(error, NoColumnError))
+    if required and refusals and not found:
+        raise refusals[0]
     return next(iter(found.values()), None)
 
 
-def _from(table: Path, options: ListOptions) -> Listing:
-    listing = list_table(table, options)
+def _from(table: Path, options: ListOptions, *, one_hot: bool) -> Listing:
+    listing = list_table(table, options, one_hot=one_hot)
     return replace(listing, remarks=(f"Took the labels from {table}.", *listing.remarks))
 
 
 def _with_splits(listing: Listing, root: Path) -> Listing:
-    """Images in a folder such as `test` are of that split, unless the table says otherwise."""
-    samples = []
-    for sample in listing.samples:
-        inside = (
-            sample.path.relative_to(root).parts[:-1] if sample.path.is_relative_to(root) else ()
-        )
-        split = SPLIT_NAMES.get(clean_name(inside[0]).casefold()) if inside else None
-        samples.append(replace(sample, split=sample.split or split))
-    return replace(listing, samples=tuple(samples))
+    """Images in `test` or `CLASS/test` are of that split, unless the table gives splits itself."""
+    if any(sample.split for sample in listing.samples):
+        return listing
+
+    def split_of(sample: Sample) -> Split | None:
+        inside = sample.path.relative_to(root) if sample.path.is_relative_to(root) else Path()
+        names = (clean_name(each).casefold() for each in inside.parts[:-1][:2])
+        found = (SPLIT_NAMES.get(name) for name in names if name != sample.label.casefold())
+        return next(filter(None, found), None)
+
+    return replace(listing, samples=tuple(replace(s, split=split_of(s)) for s in listing.samples))
 
 
 def _name(folder: Path) -> str:

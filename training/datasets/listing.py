@@ -8,7 +8,7 @@ from pathlib import Path, PurePosixPath
 from polyvote.common.errors import DataError, NotFoundError
 from polyvote.training.datasets.archives import is_archive, unpack
 from polyvote.training.datasets.folders import list_folders
-from polyvote.training.datasets.layouts import list_tables_in, unwrap
+from polyvote.training.datasets.layouts import list_given_table, list_tables_in, unwrap
 from polyvote.training.datasets.masks import find_masks
 from polyvote.training.datasets.samples import (
     AS_FOUND,
@@ -18,7 +18,6 @@ from polyvote.training.datasets.samples import (
     is_image,
     walk,
 )
-from polyvote.training.datasets.table import list_table
 from polyvote.training.wording import count, section, some
 
 
@@ -31,9 +30,12 @@ def list_samples(
     """
     if not data.exists():
         raise NotFoundError(f"there is no file or folder at {data}")
-    data = unpack(data) if is_archive(data) else data
+    data = unpack(data) if (archived := is_archive(data)) else data
     root = unwrap(data, labels) if data.is_dir() else data.parent
-    listing = list_tables_in(root, options) if data.is_dir() else list_table(data, options)
+    if data.is_dir():
+        listing = list_tables_in(root, options, archived=archived)
+    else:
+        listing = list_given_table(data, options)
     if listing is None:
         if options.path_column or options.label_column or options.group_column:
             raise DataError(f"{root} has no table with the columns that were named")

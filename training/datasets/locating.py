@@ -3,53 +3,65 @@
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
 from polyvote.common.errors import DataError
-from polyvote.training.datasets.samples import clean_name, is_image, walk
+from polyvote.training.datasets.masks import MASK_WORD
+from polyvote.training.datasets.samples import SPLIT_NAMES, Split, clean_name, is_image, walk
 from polyvote.training.wording import some
 
 _UPLOAD_PREFIX = re.compile("^[0-9a-f]{8}-")  # Label Studio's
 _DRIVE = re.compile("[A-Za-z]:/")
 
+_Parts = tuple[str, ...]
 # A folder, and how many leading parts of each written path it stands for.
 _Base = tuple[Path, int]
 
 
-def locate(table: Path, texts: Collection[str]) -> dict[str, Path]:
-    """Only if none is where it says are they looked for, so a missing file is never another one."""
-    written = {text: _as_written(table.parent, text) for text in texts}
-    if any(map(_is_file, written.values())):
-        return written
-    found = _search(table.parent, texts)
-    if not found:
-        return written
-    counts = {
-        base: len({path for own in files.values() for path in own}) for base, files in found.items()
-    }
-    most = max(counts.values())
-    dropped = min(parts for (_, parts), own in counts.items() if own == most)
-    bases = {folder: files for (folder, parts), files in found.items() if parts == dropped}
-    best = [folder for folder in bases if counts[folder, dropped] == most]
-    # Kaggle numbers the images of train/ and of test/ alike.
-    named = [
-        folder for folder in bases if clean_name(folder.name).casefold().startswith(_topic(table))
-    ]
-    if sum(map(len, bases.values())) == len({text for files in bases.values() for text in files}):
-        chosen = list(bases)  # such as part_1/ and part_2/
-    elif len(chosen := [each for each in best if each in named] or named or best) > 1:
-        raise DataError(f"{table} may mean the images in any of {some(chosen)}; move it into one")
-    for text, paths in (pair for folder in chosen for pair in bases[folder].items()):
+def locate(table: Path, texts: Collection[str]) -> tuple[dict[str, Path], list[Path]]:
+    """The files, and the folders in which they were found, if they had to be looked for.
+
+    That is done only if none is where it says, so a missing file is never taken for another.
+    """
+    files = {text: _as_written(table.parent, text) for text in texts}
+    if any(map(_is_file, files.values())):
+        return files, []
+    parts = {text: PurePosixPath(clean_name(text.replace("\\", "/"))).parts for text in texts}
+    if not (found := _search(table, parts.values())):
+        return files, []
+    dropped, folders = _choose(table, found)
+    by_tail = {tail: own for each in folders for tail, own in found[each, dropped].items()}
+    for text, own in parts.items():
+        tails = (spelling[dropped:] for spelling in _spellings(own))
+        paths = next(filter(None, map(by_tail.get, tails)), [files[text]])
         if len(paths) > 1:
             raise DataError(f"in {table}, {text!r} may be any of {some(paths)}; add the suffix")
-        written[text] = paths[0]
-    return written
+        files[text] = paths[0]
+    return files, folders
 
 
-def _topic(table: Path) -> str:
-    return re.split(r"[-_. ]", table.stem.casefold())[0] or table.name
+def _choose(table: Path, found: Mapping[_Base, Collection[_Parts]]) -> tuple[int, list[Path]]:
+    """The reading that finds the most files, and of those the one that keeps most of each path."""
+    _, dropped = max(found, key=lambda base: (len(found[base]), -base[1]))
+    tails = {folder: own for (folder, parts), own in found.items() if parts == dropped}
+    if sum(map(len, tails.values())) == len({tail for own in tails.values() for tail in own}):
+        return dropped, list(tails)  # such as part_1/ and part_2/
+    unmasked = [folder for folder in tails if not MASK_WORD.search(folder.name)] or list(tails)
+    most = max(len(tails[folder]) for folder in unmasked)
+    if len(best := [folder for folder in unmasked if len(tails[folder]) == most]) > 1:
+        raise DataError(f"{table} may mean the images in any of {some(best)}; move it into one")
+    return dropped, best
+
+
+def _spellings(parts: _Parts) -> tuple[_Parts, ...]:
+    return (parts, (*parts[:-1], _UPLOAD_PREFIX.sub("", parts[-1]))) if parts else ()
+
+
+def _splits_in(*names: str) -> set[Split]:
+    words = re.findall("[a-z]+", " ".join(names).casefold())
+    return {SPLIT_NAMES[word] for word in words if word in SPLIT_NAMES}
 
 
 def _is_file(path: Path) -> bool:
@@ -67,26 +79,24 @@ def _as_written(folder: Path, text: str) -> Path:
     return Path(text) if _DRIVE.match(text) else folder / text
 
 
-def _search(folder: Path, texts: Collection[str]) -> dict[_Base, dict[str, list[Path]]]:
-    """For each way of reading the paths, the images below `folder` that each would then mean."""
-    by_name = defaultdict(list)
-    for text in texts:
-        *folders, name = PurePosixPath(clean_name(text.replace("\\", "/"))).parts or [""]
-        for each in {name, _UPLOAD_PREFIX.sub("", name)}:
-            by_name[each].append((text, folders))
-    found: dict[_Base, dict[str, list[Path]]] = defaultdict(lambda: defaultdict(list))
-    for path in walk(folder):
-        wanted = [
-            each for name in {path.name, path.stem} for each in by_name.get(clean_name(name), ())
-        ]
-        for text, folders in wanted if wanted and is_image(path) else ():
-            for base in _bases(path, folders):
-                found[base][text].append(path)
+def _search(table: Path, written: Collection[_Parts]) -> dict[_Base, dict[_Parts, list[Path]]]:
+    """For each way of reading the paths, the images that the rest of each path would then mean."""
+    dropped_by_tail = defaultdict(set)
+    for parts in (spelling for each in written for spelling in _spellings(each)):
+        for dropped in range(len(parts)):
+            dropped_by_tail[parts[dropped:]].add(dropped)
+    # Kaggle numbers the images of train/ and of test/ alike.
+    meant = _splits_in(table.stem, *{folder for parts in written for folder in parts[:-1]})
+    found: dict[_Base, dict[_Parts, list[Path]]] = defaultdict(lambda: defaultdict(list))
+    for path in walk(table.parent):
+        *folders, name = map(clean_name, path.relative_to(table.parent).parts)
+        names = {name, clean_name(path.stem)}
+        if not any((each,) in dropped_by_tail for each in names) or not is_image(path):
+            continue
+        if meant and (own := _splits_in(*folders)) and not meant & own:
+            continue
+        for kept in range(len(folders) + 1):
+            for tail in ((*folders[len(folders) - kept :], each) for each in names):
+                for dropped in dropped_by_tail.get(tail, ()):
+                    found[path.parents[kept], dropped][tail].append(path)
     return found
-
-
-def _bases(path: Path, folders: list[str]) -> Iterator[_Base]:
-    for dropped, parent in zip(range(len(folders), -1, -1), path.parents, strict=False):
-        yield parent, dropped
-        if not dropped or clean_name(parent.name) != folders[dropped - 1]:
-            return

@@ -16,8 +16,8 @@ from polyvote.training.datasets.samples import (
     clean_name,
     is_hidden,
 )
-from polyvote.training.datasets.table_formats import read_table
-from polyvote.training.wording import count, section
+from polyvote.training.datasets.table_formats import NoLabelsError, read_table
+from polyvote.training.wording import count, section, some
 
 COLUMNS = ("path", "label", "split", "fold", "group")
 _SEVERAL = "an image can have only one"
@@ -27,9 +27,11 @@ class _RowError(Exception):
     """One row makes no sense. The others are still read, so that all are reported at once."""
 
 
-def list_table(path: Path, options: ListOptions) -> Listing:
+def list_table(path: Path, options: ListOptions, *, one_hot: bool = True) -> Listing:
     table = read_table(path, partial(header_likeness, options))
     columns = find_columns(table, options, f"{path}, line {table.header_line}")
+    if columns.one_hot and not one_hot:
+        raise NoLabelsError(f"{path} has no column of labels")
     rows, faults = [], []
     for number, cells in table.rows:
         try:
@@ -38,7 +40,7 @@ def list_table(path: Path, options: ListOptions) -> Listing:
             faults.append(f"line {number}: {error}")
     if faults:
         raise DataError(section(f"{path} has {count(len(faults), 'row')} to fix", faults))
-    files = locate(path, {row["path"] for row in rows})
+    files, folders = locate(path, {row["path"] for row in rows})
     listed = [
         Sample(
             path=files[row["path"]],
@@ -52,7 +54,8 @@ def list_table(path: Path, options: ListOptions) -> Listing:
     if not (samples := tuple(each for each in listed if not _is_system_file(each.path))):
         raise DataError(f"{path} lists no images below its header")
     ignored = tuple(each.path for each in listed if _is_system_file(each.path))
-    return Listing(samples, ignored=ignored, remarks=_remarks(path, table.header, columns))
+    found = (f"Found the images of {path} in {some(folders)}.",) if folders else ()
+    return Listing(samples, ignored=ignored, remarks=_remarks(path, table.header, columns) + found)
 
 
 def _remarks(path: Path, header: list[str], columns: Columns) -> tuple[str, ...]:

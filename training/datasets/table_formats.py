@@ -23,7 +23,12 @@ _TITLE_LINES = 100
 Row = tuple[int, list[str]]
 """A line's number, and its trimmed cells."""
 Likeness = Callable[[list[str]], int]
-"""How much some cells, in lower case, look like the header. 0 if not at all."""
+"""How much some cells, in lower case, look like the header. 0 if not at all, and 1 if they
+name only the files."""
+
+
+class NoLabelsError(DataError):
+    """The file does not say which image has which label. It may be there for another reason."""
 
 
 @dataclass(frozen=True)
@@ -41,14 +46,16 @@ def read_table(path: Path, likeness: Likeness) -> Table:
         text = path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
-        raise DataError(
+        first = error.object.partition(b"\n")[0].decode("latin-1").casefold()
+        labelled = likeness([cell.strip('"\r ') for cell in re.split(f"[{SEPARATORS}]", first)]) > 1
+        raise (DataError if labelled else NoLabelsError)(
             f'{path}, line {line}: this is not UTF-8 text. Give a folder, or a table saved as "CSV'
             ' UTF-8".'
         ) from error
     except OSError as error:
         raise DataError(f"{path} cannot be read: {error.strerror}") from error
     if not text.strip():
-        raise DataError(f"{path} needs a header with the columns path and label; the file is empty")
+        raise NoLabelsError(f"{path} needs a header and rows, but the file is empty")
     if path.suffix.lower() in (".json", ".jsonl"):
         return _from_json(path, text)
     return _from_csv(path, io.StringIO(text).readlines(), likeness)
@@ -99,7 +106,7 @@ def _from_workbook(path: Path, likeness: Likeness) -> Table:
         raise DataError(f"{path} is no Excel workbook that can be read: {error!s:.100}") from error
     starts = [(rows, n) for rows in sheets for n in range(min(len(rows), _TITLE_LINES))]
     if not starts:
-        raise DataError(f"{path} needs a header with the columns path and label; the file is empty")
+        raise NoLabelsError(f"{path} needs a header and rows, but the file is empty")
     rows, start = max(starts, key=lambda at: likeness([c.casefold() for c in at[0][at[1]][1]]))
     return Table(*rows[start], rows[start + 1 :])
 
@@ -127,7 +134,9 @@ def _from_json(path: Path, text: str) -> Table:
         )
         flat = [_from_task(each) if "annotations" in each else dict(each) for each in records]
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
-        raise DataError(f"{path} is not a list of records, one an image: {error!s:.100}") from error
+        raise NoLabelsError(
+            f"{path} is not a list of records, one an image: {error!s:.100}"
+        ) from error
     header = list(dict.fromkeys(name for record in flat for name in record))
     return Table(1, header, list(_numbered(map(record.get, header) for record in flat)))
 

@@ -70,13 +70,19 @@ def fetch_weights(source: str) -> Path:
             f"{path} is not a .safetensors file. Other formats are pickles, which can run code; "
             "convert it with safetensors.torch.save_file"
         )
-    revision = next((each.revision for each in PRETRAINED.values() if each.hub_id == source), None)
+    return download(source, _FILE, ". Without a network, pass --weights FILE.safetensors")
+
+
+def download(repository: str, name: str, advice: str = "") -> Path:
+    """One file from the hub, at the pinned revision if the repository has one."""
+    pinned = (each.revision for each in PRETRAINED.values() if each.hub_id == repository)
     # Some set HF_HUB_ETAG_TIMEOUT to years, for "never", and httpcore2 2.19 overflows on that.
     constants.HF_HUB_ETAG_TIMEOUT = min(constants.HF_HUB_ETAG_TIMEOUT, _LONGEST_WAIT_S)
     try:
-        return Path(huggingface_hub.hf_hub_download(source, _FILE, revision=revision))
+        return Path(huggingface_hub.hf_hub_download(repository, name, revision=next(pinned, None)))
     except Exception as error:  # the hub's client raises its transport's errors too
+        what = "the weights" if name == _FILE else f"{name} of"
         raise TrainingError(
-            f"cannot download the weights {source} from the Hugging Face hub ({str(error)[:200]}). "
-            "Without a network, pass --weights FILE.safetensors"
+            f"cannot download {what} {repository} from the Hugging Face hub "
+            f"({str(error)[:200]}){advice}"
         ) from error

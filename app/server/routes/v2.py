@@ -5,7 +5,8 @@ A body is JSON, followed by any binary tensors.
 
 import asyncio
 import json
-from collections.abc import Sequence
+import re
+from collections.abc import Callable, Sequence
 from importlib import metadata
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -31,8 +32,19 @@ from polyvote.inference.replies import Failure, Prediction
 from polyvote.models.manifest import Manifest
 
 HEADER_LENGTH = "Inference-Header-Content-Length"
-# The protocol has its own specification, and its own form of error.
-router = APIRouter(prefix="/v2", include_in_schema=False)
+
+
+class V2Error(BaseModel):
+    """The protocol has its own form of error."""
+
+    error: str
+
+
+router = APIRouter(
+    prefix="/v2",
+    tags=["KServe's v2 protocol"],
+    responses={code: {"model": V2Error} for code in ("4XX", "5XX")},
+)
 
 
 class _TensorParameters(BaseModel):
@@ -55,7 +67,7 @@ class _Input(BaseModel):
     name: Literal["image"]
     datatype: Literal["BYTES"]
     shape: tuple[int]
-    data: list[str] = Field(default_factory=list)
+    data: list[str] = Field(default_factory=list, fail_fast=True)
     parameters: _InputParameters = _InputParameters()
 
 
@@ -161,6 +173,24 @@ def _pack(values: list[Any], datatype: str) -> bytes:
     return b"".join(len(each).to_bytes(4, "little") + each for each in map(str.encode, values))
 
 
+_EXAMPLE = {"inputs": [{"name": "image", "datatype": "BYTES", "shape": [1], "data": ["BASE64"]}]}
+
+
+def _route(method: str, path: str) -> Callable[[Any], Any]:
+    """Its parameters and body are read by hand, and so described by hand."""
+    names = re.findall(r"{(\w+)}", path)
+    described: dict[str, Any] = {
+        "parameters": [
+            {"name": name, "in": "path", "required": True, "schema": {"type": "string"}}
+            for name in names
+        ]
+    }
+    if method == "POST":
+        body = {"schema": {"type": "object"}, "example": _EXAMPLE}
+        described["requestBody"] = {"required": True, "content": {"application/json": body}}
+    return router.api_route(path, methods=[method], openapi_extra=described)
+
+
 @router.get("")
 async def describe_server() -> dict[str, Any]:
     version = metadata.version("polyvote")
@@ -178,8 +208,8 @@ async def ready(service: ServiceDep) -> dict[str, bool]:
     return {"ready": True}
 
 
-@router.get("/models/{name}")
-@router.get("/models/{name}/versions/{version}")
+@_route("GET", "/models/{name}")
+@_route("GET", "/models/{name}/versions/{version}")
 async def describe_model(request: Request, service: ServiceDep) -> dict[str, Any]:
     stored = await asyncio.to_thread(service.registry.look_up, Reference.parse(_reference(request)))
     manifest = stored.bundle.manifest
@@ -194,8 +224,8 @@ async def describe_model(request: Request, service: ServiceDep) -> dict[str, Any
     }
 
 
-@router.get("/models/{name}/ready")
-@router.get("/models/{name}/versions/{version}/ready")
+@_route("GET", "/models/{name}/ready")
+@_route("GET", "/models/{name}/versions/{version}/ready")
 async def model_ready(request: Request, service: ServiceDep) -> dict[str, Any]:
     """A version that is not loaded yet counts as ready, since its first request loads it."""
     reference = Reference.parse(_reference(request))
@@ -207,8 +237,8 @@ async def model_ready(request: Request, service: ServiceDep) -> dict[str, Any]:
     return {"name": reference.name, "ready": True}
 
 
-@router.post("/models/{name}/infer")
-@router.post("/models/{name}/versions/{version}/infer")
+@_route("POST", "/models/{name}/infer")
+@_route("POST", "/models/{name}/versions/{version}/infer")
 async def infer(request: Request) -> Response:
     service: Service = request.app.state.service
     if request.headers.get("content-encoding", "identity") != "identity":
