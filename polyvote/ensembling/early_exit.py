@@ -3,6 +3,7 @@
 A member that did not vote on an image has a row of zeros in place of its probabilities.
 """
 
+from collections.abc import Sequence
 from typing import Self
 
 import numpy as np
@@ -76,11 +77,17 @@ class EarlyExit(Record):
 
 
 def fit_early_exit(
-    tuning: Probabilities, check: Probabilities, weights: Weights | None = None
+    tuning: Probabilities,
+    check: Probabilities,
+    weights: Weights | None = None,
+    first: Sequence[int] = (),
 ) -> EarlyExit:
-    """Fit on one split's answers, [members, images, classes], and confirm on the other's."""
+    """Fit on one split's answers, [members, images, classes], and confirm on the other's.
+
+    The order starts with the members `first`.
+    """
     tuning = _weighted(tuning, weights)
-    safe = EarlyExit.certain(_best_order(tuning), weights)
+    safe = EarlyExit.certain(_best_order(tuning, first), weights)
     leads = np.minimum(safe.leads, _safe_leads(tuning, safe.order))
     fitted = EarlyExit(order=safe.order, leads=tuple(leads.tolist()), weights=weights)
     found = confirm(fitted, check)
@@ -107,11 +114,11 @@ def _lead(totals: Probabilities) -> Probabilities:
     return np.asarray((first - second) / totals.sum(axis=1))
 
 
-def _best_order(members: Probabilities) -> tuple[int, ...]:
+def _best_order(members: Probabilities, first: Sequence[int]) -> tuple[int, ...]:
     """Each next member is the one that brings the mean closest to the full ensemble's labels."""
     images = np.arange(members.shape[1])
     beliefs = members[:, images, members.sum(axis=0).argmax(axis=1)]
-    order: list[int] = []
+    order = list(first)
     while len(order) < len(members):
         fit = np.log(beliefs[order].sum(axis=0) + beliefs + 1e-7).sum(axis=1)
         fit[order] = -np.inf

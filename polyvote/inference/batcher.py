@@ -9,7 +9,7 @@ import logging
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple, get_args
 
 from polyvote.common.errors import InferenceError
@@ -33,6 +33,14 @@ class ImageFile(NamedTuple):
 @dataclass(eq=False)
 class _Request:
     timing: Timing
+    since_last_batch: Stopwatch = field(default_factory=Stopwatch)
+
+    def add(self, batch: Timing) -> None:
+        """The time that two of its batches overlap counts once."""
+        overlap_ms = max(0, batch.inference - self.since_last_batch.ms)
+        self.timing.add(batch)
+        self.timing.inference -= overlap_ms
+        self.since_last_batch = Stopwatch()
 
 
 class _Queued(NamedTuple):
@@ -192,7 +200,7 @@ class _BatchQueue:
         for cause in {str(i.output) for i in items if isinstance(i.output, InferenceError)}:
             logger.error("%s: %s", self._name, cause)
         for request in {queued.request for queued in batch}:
-            request.timing.add(timing)
+            request.add(timing)
         for queued in batch:
             if not queued.done.cancelled():
                 queued.done.set_result(None)

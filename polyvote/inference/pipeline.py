@@ -85,8 +85,13 @@ class Pipeline:
         `decode` is called on many threads, and is `Pipeline.decode` with whatever the caller adds.
         """
 
+        since_last_batch = Stopwatch()
+
         def run(batch: Sequence[Item]) -> tuple[Sequence[Item], Timing]:
+            nonlocal since_last_batch
             timing = self.run_batch(batch, mode)
+            timing.inference = min(timing.inference, since_last_batch.ms)  # an overlap counts once
+            since_last_batch = Stopwatch()
             timing.decode = sum(item.decode_ms for item in batch)
             return batch, timing
 

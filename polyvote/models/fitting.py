@@ -37,9 +37,12 @@ def fit_version(
     """
     fusion = fit_fusion(*parts["tuning"], rule, weights)
     weights = fusion.weights if rule == "weighted" else None
+    # The first voter tells unfamiliar images, and fine-tuning blunts the features for that.
+    frozen = [n for n, member in enumerate(manifest.members) if member.is_frozen]
+    answers = parts["tuning"].members, parts["check"].members
     fitted = {
         "fusion": fusion,
-        "early_exit": fit_early_exit(parts["tuning"].members, parts["check"].members, weights),
+        "early_exit": fit_early_exit(*answers, weights, frozen[:1]),
         "mode": mode,
     }
     with validating("cannot make this version"):

@@ -62,6 +62,11 @@ class Member(Record):
         return hash_bytes(self.model_dump_json(exclude={"name"}, exclude_none=True).encode())[:16]
 
     @property
+    def is_frozen(self) -> bool:
+        """Whether all but its head is as it was pretrained."""
+        return bool(self.details and self.details.get("steps") == 0)
+
+    @property
     def digests(self) -> set[str]:
         return set(filter(None, (self.sha256, self.learned_from, self.out_of_fold)))
 

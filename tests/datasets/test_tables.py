@@ -65,6 +65,7 @@ def test_a_file_named_on_a_mac_is_found(tmp_path: Path) -> None:
         ("path,label\n", "lists no images"),
         ("photo,kind\n1.png,a\n", "hold the path. Call one of 'photo', 'kind'"),
         ("file,class,target\n1.png,a,b\n", "'class' or 'target'; choose with --label-column"),
+        ("file,a,b\n1.png,1e0,\n2.png,N/A,1\n", "1 row .*\n  line 3: 'N/A' under 'a' is neither"),
         ("file,a,b\n1.png,1,0\n2.png,1,1\n", "line 3: '2.png' has the labels a and b"),
         ("path,label,Label\n1.png,a,b\n", "line 1: two columns are named label"),
         ("path,label\n1.png,a\n2.png,é\n".encode("cp1252"), "line 3: this is not UTF-8"),

@@ -162,3 +162,10 @@ def test_the_admin_token_lists_promotes_and_rolls_back(client, server, tmp_path)
     with polyvote.Client(server.url, api_key="secret") as admin:
         admin.promote("moved", 2)
         assert (live(), admin.rollback("moved"), live()) == (2, 1, 1)
+
+
+def test_batches_that_overlap_count_once_in_the_timing(home, tmp_path):
+    Registry(home).add_version(slow_bundle(tmp_path))
+    with serving(home) as server:
+        timing = server.predict(*[picture(RED)] * 40).json()["timing_ms"]
+    assert 0 < timing["inference"] <= timing["total"]

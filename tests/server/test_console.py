@@ -7,7 +7,7 @@ from playwright.sync_api import expect, sync_playwright
 
 from polyvote.models.manifest import Bundle, Manifest
 from polyvote.registry import Registry
-from tests.support.models import BLUE, RED, colour_model, member_of, picture
+from tests.support.models import BLUE, RED, colour_bundle, colour_model, member_of, picture
 from tests.support.server import serving
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
@@ -136,3 +136,26 @@ def test_an_empty_registry_and_a_lost_server_are_explained(page, home):
         expect(page.get_by_text("polyvote train")).to_be_visible()
     page.get_by_role("button", name="Look again").click()
     expect(page.get_by_role("alert")).to_contain_text("cannot be reached")
+
+
+def test_a_double_click_or_a_click_during_a_load_makes_no_second_move(page, home, tmp_path):
+    for gain in (1, 2, 3):
+        Registry(home).add_version(colour_bundle(tmp_path, gains=[gain]), promote=True)
+    with serving(home) as server:
+        page.goto(f"{server.url}/#ensembles")
+        page.evaluate("sessionStorage.setItem('key', 'secret')")
+        back = page.get_by_role("button", name="Roll back colours")
+        back.click()
+        expect(page.locator("#moved")).to_have_text("colours@2 is now live.")
+        back.dispatch_event("click", {"detail": 2})
+
+        held = []
+        page.route("**/aliases/live", lambda route: held.append(route))
+        for version in (3, 1):
+            page.get_by_role("button", name=f"Promote colours@{version}").click()
+        expect(page.get_by_role("alert")).to_contain_text("still loading")
+        [request] = held
+        request.continue_()
+        expect(page.locator("#moved")).to_have_text("colours@3 is now live.")
+        history = server.http.get("/ensembles/colours").json()["history"]
+    assert len(history) == 5

@@ -2,11 +2,13 @@ import time
 from pathlib import Path
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
 from polyvote.common.errors import InvalidInputError
 from polyvote.common.files import hash_pixels
 from polyvote.common.records import Reference
+from polyvote.models.fitting import LabelledOutputs, fit_version
 from polyvote.models.gate import load_probes
 from polyvote.models.provenance import Provenance
 from polyvote.training import ridge_member, trainer
@@ -20,6 +22,7 @@ from polyvote.training.scheduling.budget import TimeBudget
 from polyvote.training.scheduling.costs import ArithmeticProfiler, CostModel
 from polyvote.training.scheduling.executor import Profile
 from polyvote.training.scheduling.mix import MixPlanner
+from tests.support.models import colour_bundle
 from tests.support.server import REFERENCE
 from tests.training.conftest import write_tinted
 
@@ -263,3 +266,15 @@ def test_a_download_is_announced_and_pinned(cli, data, monkeypatch):
     refused = cli("train", data, "--name", "t", fails=True).err
     assert "timm/convnext_tiny.fb_in22k (178 MB, Apache-2.0)" in refused
     assert asked == [pretrained.PRETRAINED["convnext-tiny"].revision]
+
+
+@pytest.mark.parametrize(("steps", "first"), [(0, 1), (5, 0)])
+def test_a_frozen_member_votes_first_even_if_it_is_the_weaker(tmp_path, steps, first):
+    manifest = colour_bundle(tmp_path).manifest
+    strong, weak = manifest.members
+    members = strong, weak.model_copy(update={"details": {"steps": steps}})
+    targets = np.arange(30) % 3
+    right = 0.1 + 0.7 * np.eye(3)[targets]
+    part = LabelledOutputs(np.stack([right, np.full_like(right, 1 / 3)]), targets)
+    bare = manifest.model_copy(update={"members": members})
+    assert fit_version(bare, {"tuning": part, "check": part}, "mean").first_voter == first

@@ -1,5 +1,6 @@
 """Works out which columns of a table hold the files, the labels and the groups."""
 
+import math
 import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -34,7 +35,7 @@ _NAMES = {
     "split": ({"split"},),
     "fold": ({"fold"},),
 }
-ONES, _ZEROS = {"1", "1.0", "true"}, {"0", "0.0", "false"}
+_WORDS = {"": 0.0, "false": 0.0, "true": 1.0}
 
 
 @dataclass(frozen=True)
@@ -84,7 +85,7 @@ def find_columns(table: Table, options: ListOptions, where: str) -> Columns:
             raise DataError(f"{where}: there is no column {given!r}, only {listed}")
         positions |= {purpose: found[0]} if found else {}
     one_hot = [] if "label" in positions else _binary_columns(table, positions.values())
-    for purpose, known in (("path", False), ("label", len(one_hot) > 1)):
+    for purpose, known in (("path", False), ("label", len(one_hot) > 1 or not table.rows)):
         if purpose not in positions and not known:
             raise NoLabelsError(
                 f"{where}: no column is known to hold the {purpose}. Call one of {listed} "
@@ -93,10 +94,20 @@ def find_columns(table: Table, options: ListOptions, where: str) -> Columns:
     return Columns(positions, one_hot)
 
 
+def as_number(cell: str) -> float:
+    """An empty cell counts as 0, and text as NaN."""
+    try:
+        return _WORDS[cell.lower()] if cell.lower() in _WORDS else float(cell)
+    except ValueError:
+        return math.nan
+
+
 def _binary_columns(table: Table, taken: Collection[int]) -> list[int]:
-    return [
-        column
-        for column, name in enumerate(table.header)
-        if name and column not in taken
-        if all("".join(row[column : column + 1]).lower() in ONES | _ZEROS for _, row in table.rows)
-    ]
+    """A stray word does not rule one out, so that its row can be reported."""
+
+    def numbers(column: int) -> set[float]:
+        cells = {row[column] for _, row in table.rows if column < len(row)} - {""}
+        return set(filter(math.isfinite, map(as_number, cells)))
+
+    named = (column for column, name in enumerate(table.header) if name and column not in taken)
+    return [column for column in named if set() < numbers(column) <= {0, 1}]

@@ -5,7 +5,7 @@ from functools import partial
 from pathlib import Path
 
 from polyvote.common.errors import DataError
-from polyvote.training.datasets.columns import ONES, Columns, find_columns, header_likeness
+from polyvote.training.datasets.columns import Columns, as_number, find_columns, header_likeness
 from polyvote.training.datasets.locating import locate
 from polyvote.training.datasets.samples import (
     SPLIT_NAMES,
@@ -73,7 +73,9 @@ def _parse_row(header: list[str], columns: Columns, cells: list[str]) -> dict[st
         raise _RowError("more cells than the header has; quote any value that holds the separator")
     cells = cells + [""] * (len(header) - len(cells))
     row = dict.fromkeys(COLUMNS, "") | {name: cells[n] for name, n in columns.positions.items()}
-    marked = [header[n] for n in columns.one_hot if cells[n].lower() in ONES]
+    for n in (n for n in columns.one_hot if as_number(cells[n]) not in (0, 1)):
+        raise _RowError(f"{cells[n][:40]!r} under {header[n]!r} is neither 0 nor 1")
+    marked = [header[n] for n in columns.one_hot if as_number(cells[n])]
     if len(marked) > 1:
         raise _RowError(f"{row['path']!r} has the labels {' and '.join(marked)}; {_SEVERAL}")
     if row["label"].startswith(('{"choices"', '["')):

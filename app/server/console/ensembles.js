@@ -4,6 +4,7 @@ import { call } from "./api.js";
 import { attempt, byId, count, element, percent, table } from "./dom.js";
 
 let picked = []; // at most two paths of versions, to compare
+let moving = false;
 
 const accuracy = (found) =>
   found
@@ -30,22 +31,29 @@ function panel({ name, aliases, versions, history }, reload) {
   const title = `title-${name}`;
   const seen = { expected_version: aliases.live ?? 0 }; // someone else may move it while this page is open
   const mover = (words, ariaLabel, ...request) => {
-    const onclick = ({ target }) =>
-      attempt(async () => {
-        target.disabled = true;
-        byId("moved").textContent = "Loading the version; the old one answers meanwhile…";
-        try {
-          const moved = await call(...request);
-          await reload();
-          byId("moved").textContent = `${name}@${moved.version} is now live.`;
-          byId(title).focus();
-        } catch (error) {
-          byId("moved").textContent = "";
-          target.disabled = false;
-          if (error.status === 409) await reload();
-          throw error;
-        }
+    const move = async () => {
+      moving = true;
+      byId("moved").textContent = "Loading the version; the old one answers meanwhile…";
+      try {
+        const moved = await call(...request);
+        await reload();
+        byId("moved").textContent = `${name}@${moved.version} is now live.`;
+        byId(title).focus();
+      } catch (error) {
+        byId("moved").textContent = "";
+        if (error.status === 409) await reload();
+        throw error;
+      } finally {
+        moving = false;
+      }
+    };
+    const onclick = ({ detail: clicks }) => {
+      if (clicks > 1) return; // by a double click's second, another button may be under the pointer
+      attempt(() => {
+        if (moving) throw new Error("Another version is still loading. Wait for it, and then try again.");
+        return move();
       });
+    };
     return element("button", { onclick, ariaLabel }, words);
   };
   const rows = versions.toReversed().map((each) => {
