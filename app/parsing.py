@@ -11,7 +11,7 @@ from polyvote.common.options import parse_range as parse_range
 
 if TYPE_CHECKING:
     from polyvote.ensembling.operating_point import Sensitivity
-    from polyvote.exchange.onnx_check import Stated
+    from polyvote.exchange.description import Stated
 
 
 def parse_list[Value](
@@ -36,7 +36,7 @@ def parse_stated(
 ) -> Stated:
     """What a user says about an ONNX file."""
     from polyvote.common.records import validating
-    from polyvote.exchange.onnx_check import Stated
+    from polyvote.exchange.description import Stated
 
     with validating("cannot describe a model that way"):
         return Stated(

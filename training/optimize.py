@@ -2,40 +2,31 @@
 
 import dataclasses
 import math
-from contextlib import closing
 from dataclasses import dataclass
-from itertools import batched
 from pathlib import Path
-from typing import cast
 
 import numpy as np
 
-from polyvote.common.arrays import Floats, Pixels
-from polyvote.common.concurrency import map_ahead
+from polyvote.common.arrays import Pixels
 from polyvote.common.errors import InvalidInputError
-from polyvote.common.machine import usable_cores
 from polyvote.common.options import EngineOptions, Mode
 from polyvote.common.records import LIVE, Record, Reference
-from polyvote.engines import Plan
-from polyvote.engines.pool import MemberPool
 from polyvote.ensembling.calibration import MOST_CHECK_IMAGES
 from polyvote.ensembling.operating_point import Sensitivity
 from polyvote.evaluation.pruning import Size, members_to_keep, rank_sizes
 from polyvote.evaluation.scoring import match_labels
-from polyvote.images.inputs import read_file
 from polyvote.inference.ensemble import Ensemble
 from polyvote.inference.replies import Failure
 from polyvote.models import detector
-from polyvote.models.features import count_features
 from polyvote.models.fitting import LabelledOutputs, fit_version
 from polyvote.models.gate import MIN_IMAGES, choose_probes, load_probes, save_probes
-from polyvote.models.manifest import Bundle, Manifest, Member
+from polyvote.models.manifest import Bundle, Manifest
 from polyvote.models.provenance import Provenance, out_of_fold_answers
 from polyvote.models.variants import Variant
 from polyvote.registry import Registry
 from polyvote.training.datasets import AS_FOUND, ListOptions
-from polyvote.training.datasets.folds import related
 from polyvote.training.datasets.splits import SET_ASIDE
+from polyvote.training.detector_fitting import can_detect, fit_detector
 from polyvote.training.holdout import RefitData, find_provenance, gather_refit_data
 from polyvote.training.progress import Progress
 from polyvote.training.quantising import attach_int8
@@ -140,35 +131,11 @@ def _register(
     with registry.scratch() as scratch:
         save_probes(probes := _probes(held_out, *SET_ASIDE), path := scratch / "probes")
         bundle = used.record(Bundle(manifest, old.files, path, variants), scratch)
-        if content := _detector(old, manifest.members[manifest.first_voter], held_out, progress):
+        if content := fit_detector(old, manifest.members[manifest.first_voter], held_out, progress):
             earlier = old.manifest.detector
             rejects = earlier.rejects_blanks if earlier else not any(map(detector.is_blank, probes))
             bundle = bundle.with_detector(content, scratch, rejects_blanks=rejects)
         return registry.add_version(bundle)
-
-
-def _detector(old: Bundle, member: Member, held_out: RefitData, progress: Progress) -> bytes | None:
-    """The old one while it reads the right member, since training gave it more images."""
-    if (stored := old.manifest.detector) and stored.member == member.name:
-        return old.files[stored.sha256].read_bytes()
-    if not _can_detect(old, member, held_out):
-        return None
-    samples = [image.sample for part in held_out.images.values() for image in part]
-    samples = samples[:: math.ceil(len(samples) / detector.MAX_IMAGES)]
-    alone = Bundle(Manifest.of(old.manifest.name, [member]), old.files)
-    plan, rows = Plan.reference(cores=usable_cores(), members=usable_cores()), []
-    with closing(MemberPool(alone, plan, features_of=0)) as pool:
-        images = map_ahead(lambda s: (member.preprocessing.decode(read_file(s.path)),), samples)
-        for batch in batched(images, pool.batch_size, strict=False):
-            rows += list(cast(Floats, pool.run(batch).features))
-            progress.update("Learning what is familiar", len(rows), len(samples))
-    fitted = detector.Detector.fit(np.array(rows), related(samples))
-    return fitted.to_bytes() if fitted else None
-
-
-def _can_detect(bundle: Bundle, member: Member, held_out: RefitData) -> bool:
-    enough = sum(map(len, held_out.images.values())) >= detector.MIN_IMAGES
-    return enough and bool(count_features(bundle.files[member.sha256]))
 
 
 def _refit(
@@ -199,7 +166,7 @@ def _refit(
     images = sum(len(part.targets) for part in parts.values())
     more_to_learn |= len(load_probes(bundle.probes)) < MIN_IMAGES <= images
     first = source.members[source.first_voter]
-    more_to_learn |= asked_anew or (not source.detector and _can_detect(bundle, first, held_out))
+    more_to_learn |= asked_anew or (not source.detector and can_detect(bundle, first, held_out))
     if source.fitted and not more_to_learn and (len(kept), mode) == (len(sizes), source.mode):
         return sizes, source
     members = tuple(source.members[index] for index in kept)

@@ -7,8 +7,9 @@ from pathlib import Path
 from polyvote.common.concurrency import map_ahead
 from polyvote.common.errors import InvalidInputError
 from polyvote.common.records import check_name
+from polyvote.exchange.description import Stated
 from polyvote.exchange.exports import read_export
-from polyvote.exchange.onnx_check import Stated, adopt_model, check_member
+from polyvote.exchange.onnx_check import adopt_model, check_member
 from polyvote.exchange.scaling_search import find_scaling
 from polyvote.models.manifest import Bundle, Manifest
 

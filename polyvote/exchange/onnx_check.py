@@ -6,49 +6,30 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any
 
 import numpy as np
 import onnx
 from google.protobuf.message import DecodeError, Message
 from onnx.external_data_helper import ExternalDataInfo, load_external_data_for_tensor
-from pydantic import BeforeValidator
 
 from polyvote.common.arrays import Floats, softmax
 from polyvote.common.concurrency import CrashError, run_isolated
 from polyvote.common.errors import ModelError, NotFoundError
 from polyvote.common.files import hash_bytes, hash_file
-from polyvote.common.records import Record, name_from, validating
+from polyvote.common.records import name_from
 from polyvote.engines import REFERENCE
 from polyvote.engines.onnx_runtime import open_session
 from polyvote.exchange.adapting import InputForm, OutputForm, adapt, one_at_a_time
-from polyvote.exchange.conventions import SCALINGS, Conventions, read_conventions
-from polyvote.images.preprocessing import Preprocessing, Resampling, Side
+from polyvote.exchange.conventions import read_conventions
+from polyvote.exchange.description import Stated, choose_labels, choose_preprocessing, own_scaling
+from polyvote.images.preprocessing import Preprocessing
 from polyvote.models.gate import synthetic_probes
-from polyvote.models.manifest import Labels, Member
+from polyvote.models.manifest import Member
 
-DEFAULT_SIDE = 224
 TRIAL_TIMEOUT_S = 60
 _TRIAL_MEMORY_BYTES = 4 << 30
 _MOST_BYTES = 2_000_000_000  # that one ONNX file can hold
 _TRIAL_IMAGES = 3
-_GREY_SCALING = {"mean": (0.449,) * 3, "std": (0.226,) * 3}  # ImageNet's, over its channels
-
-_ForEachChannel = Annotated[
-    tuple[float, float, float] | None,
-    BeforeValidator(lambda given: given * 3 if given and len(given) == 1 else given),
-]
-
-
-class Stated(Record):
-    """What the user says about a file. Anything left out comes from the file or the defaults."""
-
-    labels: Labels | None = None
-    size: Side | None = None
-    mean: _ForEachChannel = None
-    std: _ForEachChannel = None
-    resampling: Resampling | None = None
-    bgr: bool | None = None
 
 
 @dataclass(frozen=True)
@@ -97,11 +78,11 @@ def _isolated[Result](call: Callable[[], Result], path: Path, shown: str) -> Res
 def _adopt(path: Path, stated: Stated, name: str, beside: Path | None, folder: Path) -> Adopted:
     model, external = _load(path, beside)
     known = read_conventions(model, beside)
-    labels, bgr = _choose_labels(stated, known), known.bgr if stated.bgr is None else stated.bgr
+    labels, bgr = choose_labels(stated, known), known.bgr if stated.bgr is None else stated.bgr
     if known.bgr not in (None, bgr):
         raise ModelError(f"takes {'BGR' if known.bgr else 'RGB'} by {known.source}; drop the flag")
     takes = dataclasses.replace(InputForm.of(model), bgr=bool(bgr))
-    preprocessing, notes = _choose_preprocessing(stated, known, takes)
+    preprocessing, notes = choose_preprocessing(stated, known, takes)
     batch = _trial_batch(preprocessing, takes)
 
     with _running():
@@ -124,55 +105,8 @@ def _adopt(path: Path, stated: Stated, name: str, beside: Path | None, folder: P
         preprocessing=preprocessing,
         output="probabilities" if gives.chances or _are_probabilities(outputs) else "logits",
     )
-    knows_scaling = bool(stated.mean or stated.std or _own_scaling(known, takes))
+    knows_scaling = bool(stated.mean or stated.std or own_scaling(known, takes))
     return Adopted(member, path, tuple(notes), knows_scaling, bgr is not None or takes.grey)
-
-
-def _choose_labels(stated: Stated, known: Conventions) -> tuple[str, ...]:
-    if not (labels := stated.labels or known.labels):
-        raise ModelError("does not name its classes; give its labels in the order of its outputs")
-    if known.labels and labels != known.labels:
-        raise ModelError(
-            f"has the labels {list(known.labels[:20])} in {known.source}, not the ones given; "
-            "leave those out"
-        )
-    return labels
-
-
-def _own_scaling(known: Conventions, takes: InputForm) -> dict[str, Any]:
-    if takes.element_type == onnx.TensorProto.UINT8:
-        return SCALINGS["from 0 to 255"]
-    return {key: known.settings[key] for key in ("mean", "std") if key in known.settings}
-
-
-def _choose_preprocessing(
-    stated: Stated, known: Conventions, takes: InputForm
-) -> tuple[Preprocessing, list[str]]:
-    """Also says what was found and what was assumed."""
-    given = stated.model_dump(include={"mean", "std", "resampling"}, exclude_none=True)
-    given |= {"height": stated.size, "width": stated.size} if stated.size else {}
-    own, notes = _own_scaling(known, takes), []
-    for key in own.keys() & given.keys() if not known.trained_here else ():
-        if not np.allclose(own[key], given[key], rtol=0.01, atol=1e-6):
-            wanted = ",".join(f"{value:.4g}" for value in own[key])
-            raise ModelError(f"says that its {key} is {wanted}, not the one given; leave that out")
-    found = {"labels": known.labels, "size": "height" in known.settings}
-    found |= {"scaling": "mean" in known.settings, "channel order": known.bgr is not None}
-    if any(found.values()):
-        notes.append(f"Took the {', '.join(filter(found.get, found))} from {known.source}.")
-
-    # Keras is the exporter that puts channels last, and its models mostly scale pixels themselves.
-    usual = "from 0 to 255" if takes.channels_last else "with ImageNet's mean and deviation"
-    assumed = _GREY_SCALING if takes.grey and not takes.channels_last else SCALINGS[usual]
-    if given.keys() & {"mean", "std"} and takes.channels_last:
-        assumed = SCALINGS["from 0 to 1"]
-    elif not (own or given.keys() & {"mean", "std"}):
-        notes.append(f"Assumed pixels {usual}. If that is wrong, give --mean and --std, or --data.")
-    settings = {"height": DEFAULT_SIDE, "width": DEFAULT_SIDE} | assumed
-    if "height" not in (chosen := known.settings | takes.sides | own | given):
-        notes.append(f"Assumed {DEFAULT_SIDE} pixels a side. If that is wrong, give --size.")
-    with validating("the model's preprocessing"):
-        return Preprocessing(**settings | chosen), notes
 
 
 def _adapted(

@@ -14,7 +14,8 @@ from polyvote.common.machine import usable_cores
 from polyvote.engines import Plan
 from polyvote.engines.pool import MemberPool
 from polyvote.exchange.conventions import SCALINGS
-from polyvote.exchange.onnx_check import Adopted, Stated
+from polyvote.exchange.description import Stated
+from polyvote.exchange.onnx_check import Adopted
 from polyvote.images.inputs import read_file
 from polyvote.models.manifest import Bundle, Manifest
 

@@ -12,8 +12,8 @@ from polyvote.common.errors import ModelError
 from polyvote.common.options import EngineOptions
 from polyvote.engines.selection import REFERENCE_OPTIONS
 from polyvote.exchange import onnx_check
+from polyvote.exchange.description import Stated
 from polyvote.exchange.importing import gather
-from polyvote.exchange.onnx_check import Stated
 from tests.support.models import BLUE, GREEN, LABELS, RED, expected, picture
 
 DULL_RED = 130, 120, 120  # blue, once ImageNet's mean and deviation have been applied

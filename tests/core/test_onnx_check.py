@@ -4,7 +4,8 @@ import pytest
 from onnx import helper, numpy_helper
 
 from polyvote.common.errors import ModelError
-from polyvote.exchange.onnx_check import Stated, adopt_model
+from polyvote.exchange.description import Stated
+from polyvote.exchange.onnx_check import adopt_model
 from tests.support.models import LABELS, SIDE, colour_model, save_graph
 
 STATED = Stated(labels=LABELS)

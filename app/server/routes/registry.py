@@ -23,7 +23,8 @@ from polyvote.common.records import (
     Reference,
     check_alias,
 )
-from polyvote.exchange.onnx_check import Stated, adopt_model
+from polyvote.exchange.description import Stated
+from polyvote.exchange.onnx_check import adopt_model
 from polyvote.models.manifest import Manifest, Member
 from polyvote.models.variants import Variant
 from polyvote.registry import EnsembleEntry, Registry, storage_errors
