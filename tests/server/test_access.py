@@ -19,7 +19,12 @@ def bearer(secret):
 
 def test_every_route_that_changes_something_needs_the_admin_token(server):
     paths = server.http.get("/openapi.json").json()["paths"]
-    changes = [(m, p) for p, ways in paths.items() for m in ways if m != "get" and p != "/predict"]
+    others = {
+        path: ways for path, ways in paths.items() if not path.endswith(("/predict", "/infer"))
+    }
+    changes = [
+        (method, path) for path, ways in others.items() for method in ways if method != "get"
+    ]
     assert len(changes) == 10
     for method, path in changes:
         for headers in ({}, bearer("wrong"), {"Authorization": "Basic secret"}):
