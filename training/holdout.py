@@ -177,6 +177,15 @@ class RefitData:
     largest: Preprocessing
     learned: Collection[str]
     """The hashes of the files that some members have learned."""
+    others: list[Sample]
+    """Those that are neither held out here nor of a val or test split."""
+    tested: Used
+    """The images of a test split."""
+
+    @property
+    def uncropped(self) -> Preprocessing:
+        """The largest that a member has. Members that crop will do so themselves."""
+        return self.largest.model_copy(update={"crop_share": self.largest.crop_share and 1})
 
     @property
     def used(self) -> Used:
@@ -188,11 +197,7 @@ class RefitData:
         )
 
     def pixels(self, images: Sequence[Image]) -> Pixels:
-        # Members that crop will do so themselves.
-        preprocessing = self.largest.model_copy(
-            update={"crop_share": self.largest.crop_share and 1}
-        )
-        pixels = np.stack([preprocessing.decode(read_file(image.sample.path)) for image in images])
+        pixels = np.stack([self.uncropped.decode(read_file(image.sample.path)) for image in images])
         if learned := [n for n, image in enumerate(images) if image.file_hash in self.learned]:
             pixels[learned] = unlearned_views(pixels[learned])
         return pixels
@@ -229,7 +234,9 @@ def gather_refit_data(
         _MOST_IMAGES, max(500, _MOST_PROBABILITIES // len(manifest.members) // len(manifest.labels))
     )
     # Everything is fitted again, so the earlier tuning and check images may serve again.
-    used = Provenance(learned | _as_used(ensemble, barred, progress), Used())
+    tested = _as_used(ensemble, [sample for sample in barred if sample.split == "test"], progress)
+    trained = _as_used(ensemble, [sample for sample in barred if sample.split != "test"], progress)
+    used = Provenance(learned | tested | trained, Used())
     holdout = score_holdout(ensemble, samples, used, PredictOptions(), progress, most, out_of_fold)
     scores = holdout.scores
     for row, (file_hash, _) in enumerate(scores.hashes):
@@ -250,6 +257,7 @@ def gather_refit_data(
     if not all(parts.values()):
         raise DataError("the images that no member learned from are too few to divide in two")
     rows = {part: [image.slot for image in found] for part, found in parts.items()}
+    scored = set(holdout.samples)
     return RefitData(
         parts={
             part: LabelledOutputs(scores.members[:, at], scores.targets[at])
@@ -262,6 +270,8 @@ def gather_refit_data(
         failures=scores.failures,
         largest=max((m.preprocessing for m in manifest.members), key=lambda p: p.height * p.width),
         learned=out_of_fold.keys(),
+        others=[sample for sample in listed if not (sample.held_out or sample in scored)],
+        tested=tested,
     )
 
 

@@ -2,14 +2,14 @@
 
 import dataclasses
 import math
-from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from polyvote.common.arrays import Pixels
 from polyvote.common.errors import InvalidInputError
-from polyvote.common.options import EngineOptions, Mode
+from polyvote.common.options import EngineOptions
 from polyvote.common.records import LIVE, Record, Reference
 from polyvote.ensembling.calibration import MOST_CHECK_IMAGES
 from polyvote.ensembling.operating_point import Sensitivity
@@ -24,23 +24,17 @@ from polyvote.models.manifest import Bundle, Manifest
 from polyvote.models.provenance import Provenance, out_of_fold_answers
 from polyvote.models.variants import Variant
 from polyvote.registry import Registry
-from polyvote.training.datasets import AS_FOUND, ListOptions
 from polyvote.training.datasets.splits import SET_ASIDE
 from polyvote.training.detector_fitting import can_detect, fit_detector
 from polyvote.training.holdout import RefitData, find_provenance, gather_refit_data
+from polyvote.training.optimize_options import OptimizeOptions
 from polyvote.training.progress import Progress
 from polyvote.training.quantising import attach_int8
 
+if TYPE_CHECKING:
+    from polyvote.training.distillation import Student
 
-@dataclass(frozen=True)
-class OptimizeOptions:
-    max_members: int | None = None
-    budget_ms: float | None = None
-    mode: Mode | None = None
-    int8: bool = True
-    promote: bool = False
-    listing: ListOptions = AS_FOUND
-    sensitivity: Sensitivity | None = None
+_MEANS = "mean", "weighted"
 
 
 class OptimizeResult(Record):
@@ -70,18 +64,32 @@ def optimize_version(
     source.choose_mode(wanted.mode)
     asked_anew, wanted = bool(wanted.sensitivity), _with_sensitivity(source, wanted)
     used = find_provenance(registry, bundle)
-    with Ensemble(bundle, options, registry.home) as ensemble:
-        known = registry.placements(reference.name)
-        out_of_fold = out_of_fold_answers(bundle)
-        held_out = gather_refit_data(
-            ensemble, used.learned, out_of_fold, data, wanted.listing, known, progress
-        )
-    sizes, manifest = _refit(bundle, held_out, wanted, asked_anew=asked_anew)
-    made, variant = None, None
-    if manifest is not source:
-        # Earlier tuning images may have chosen the members.
-        used = Provenance(used.learned, used.fitted | held_out.used)
-        made = _register(registry, stored.bundle, manifest, used, held_out, progress)
+    _check_student(source, wanted)
+    with registry.scratch() as scratch:
+        with Ensemble(bundle, options, registry.home) as ensemble:
+            known = registry.placements(reference.name)
+            out_of_fold = out_of_fold_answers(bundle)
+            held_out = gather_refit_data(
+                ensemble, used.learned, out_of_fold, data, wanted.listing, known, progress
+            )
+        sizes, manifest = _refit(bundle, held_out, wanted, asked_anew=asked_anew)
+        files, learned = stored.bundle.files, used.learned
+        if wanted.student:
+            from polyvote.training.distillation import distil  # it alone needs PyTorch
+
+            # With its variants, since a faster ensemble teaches more in the time.
+            with Ensemble(stored.bundle, options, registry.home) as teachers:
+                student = distil(
+                    teachers, learned, held_out, wanted.student, options.device, scratch, progress
+                )
+            manifest, held_out = _with_student(source, student, held_out, wanted)
+            files, learned = {**files, **student.files}, learned | student.learned
+        made, variant = None, None
+        if manifest is not source:
+            # Earlier tuning images may have chosen the members.
+            used = Provenance(learned, used.fitted | held_out.used)
+            old = dataclasses.replace(stored.bundle, files=files)
+            made = _register(registry, old, manifest, used, held_out, progress)
     if wanted.int8:
         versions = [each for each in (made, source) if each and each.members == manifest.members]
         tuning, check = (_probes(held_out, part) for part in SET_ASIDE)
@@ -110,6 +118,47 @@ def _with_sensitivity(source: Manifest, wanted: OptimizeOptions) -> OptimizeOpti
         raise InvalidInputError("an operating point needs every member's vote, not adaptive mode")
     label = source.labels[match_labels({asked.label}, source.labels)[asked.label]]
     return dataclasses.replace(wanted, mode="full", sensitivity=Sensitivity(label, asked.share))
+
+
+def _check_student(source: Manifest, wanted: OptimizeOptions) -> None:
+    if not wanted.student:
+        return
+    if wanted.max_members or wanted.budget_ms:
+        raise InvalidInputError("prune first, and then distil the version that this makes")
+    if source.has_student:
+        teachers = (source.members[0].details or {})["teachers"]
+        raise InvalidInputError(f"{source.reference} has a student already; distil {teachers}")
+    if not wanted.student.alone and (wanted.sensitivity or source.fusion.rule not in _MEANS):
+        raise InvalidInputError(
+            "a student goes first in adaptive mode, which needs the rule `mean` or `weighted` and "
+            "no operating point; pass --student-only"
+        )
+
+
+def _with_student(
+    source: Manifest, student: Student, held_out: RefitData, wanted: OptimizeOptions
+) -> tuple[Manifest, RefitData]:
+    """The version that the student leads, and the held-out images with its answers among them."""
+    alone = bool(wanted.student and wanted.student.alone)
+    teachers = () if alone else source.members
+    parts = {
+        name: LabelledOutputs(
+            np.concatenate([student.answers[name][None], part.members[: len(teachers)]]),
+            part.targets,
+        )
+        for name, part in held_out.parts.items()
+    }
+    members = student.member, *teachers
+    bare = Manifest(
+        name=source.name, labels=source.labels, members=members, training=source.training
+    )
+    if alone:
+        manifest = fit_version(bare, parts, "mean", sensitivity=wanted.sensitivity)
+    else:
+        own = source.fusion.weights if source.fusion.rule == "weighted" else None
+        weights = (1.0, *(own or [1.0] * len(teachers)))
+        manifest = fit_version(bare, parts, "weighted", wanted.mode or "adaptive", weights)
+    return manifest, dataclasses.replace(held_out, parts=parts)
 
 
 def _probes(data: RefitData, *parts: str) -> Pixels:
@@ -175,7 +224,7 @@ def _refit(
     )
     own = {name: LabelledOutputs(part.members[kept], part.targets) for name, part in parts.items()}
     weights = None
-    if source.fusion.weights and any(member.out_of_fold for member in members):
+    if source.fusion.weights and any(m.out_of_fold or m.is_student for m in members):
         # They were fitted on every image, and here there is only the tuning split.
         weights = tuple(np.take(source.fusion.weights, kept).tolist())
         weights = tuple(weight / sum(weights) for weight in weights)

@@ -7,18 +7,19 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from polyvote.app.api.evaluation import report_failures, warn_of_unrecorded
-from polyvote.app.api.training import refuse_guessing
+from polyvote.app.api.training import refuse_guessing, require_training
 from polyvote.app.api.training_options import FileOptions
 from polyvote.app.cli.flags import Json, Promote, Version
 from polyvote.app.cli.output import print_json, print_table, report_new_version
 from polyvote.app.parsing import parse_sensitivity
 from polyvote.app.progress import ProgressDisplay, say
 from polyvote.app.settings import Home
-from polyvote.common.errors import TrainingError
-from polyvote.common.options import Device, EngineOptions, Mode, setting
+from polyvote.common.errors import InvalidInputError, TrainingError
+from polyvote.common.options import MAX_INPUT_SIDE, Device, EngineOptions, Mode, setting
 
 if TYPE_CHECKING:
     from polyvote.evaluation.pruning import Size
+    from polyvote.training.optimize_options import StudentOptions
 
 
 @dataclass(frozen=True)
@@ -38,20 +39,49 @@ class OptimizeFlags:
     device: Device = setting("auto", "Where members are scored and timed.")
 
 
+@dataclass(frozen=True)
+class StudentFlags:
+    distill: bool = setting(
+        False, "Train a small student, to answer easy images alone.", envvar=None
+    )
+    student_only: bool = setting(False, "Make the student a version of its own.", envvar=None)
+    unlabelled: list[Path] | None = setting(
+        None, "More images for the student to learn from. Once for each folder.", envvar=None
+    )
+    student: str = setting("resnet18", "Its architecture: any of timm's.")
+    student_weights: str = setting("imagenet", "Its starting weights, as for train's --weights.")
+    student_size: int = setting(128, "The side of its input.", min=8, max=MAX_INPUT_SIDE)
+    student_seconds: float = setting(600, "How long it may learn.", min=1)
+
+    def options(self) -> StudentOptions | None:
+        if not (self.distill or self.student_only):
+            if self.unlabelled:
+                raise InvalidInputError("--unlabelled is for a student; add --distill")
+            return None
+        require_training()
+        from polyvote.training.optimize_options import StudentOptions
+
+        network = self.student, self.student_weights, self.student_size
+        unlabelled = tuple(self.unlabelled or ())
+        return StudentOptions(*network, self.student_seconds, unlabelled, self.student_only)
+
+
 def optimize(
     version: Version,
     data: Annotated[
         Path, typer.Option(help="Labelled images. Those that a member learned from are left out.")
     ],
     flags: OptimizeFlags,
+    student: StudentFlags,
     files: FileOptions,
     home: Home,
     promote: Promote = False,
     as_json: Json = False,
 ) -> None:
-    """Build a gated int8 variant, calibrate, fit adaptive mode, and weigh or prune members."""
+    """Build int8, calibrate, fit adaptive mode, prune members, or distil a student."""
     from polyvote.common.records import Reference
-    from polyvote.training.optimize import OptimizeOptions, optimize_version
+    from polyvote.training.optimize import optimize_version
+    from polyvote.training.optimize_options import OptimizeOptions
 
     registry, options = home.registry(), EngineOptions(flags.device)
     wanted = OptimizeOptions(
@@ -62,6 +92,7 @@ def optimize(
         promote,
         files.listing(),
         parse_sensitivity(flags.sensitivity),
+        student.options(),
     )
     with ProgressDisplay() as progress:
         result = optimize_version(

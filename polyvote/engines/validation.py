@@ -91,7 +91,18 @@ def measure_parity(manifest: Manifest, expected: Probabilities, found: Probabili
     """Of the version's calibrated predictions, given two sets of [members, images, classes]."""
     # In full: the least change can make adaptive mode run one member more, in any precision.
     before, after = (manifest.fuse(each, mode="full") for each in (expected, found))
-    return Parity.between(before, after, (expected, found))
+    parity = Parity.between(before, after, (expected, found))
+    if not manifest.has_student:
+        return parity
+    # A student has no say in full mode, so it is also judged on the images that it answers alone.
+    if not (alone := manifest.early_exit_rule.stops(expected[0], voters=1)).any():
+        return parity
+    voted = [
+        each[:, alone] * (np.arange(len(each)) == 0)[:, None, None] for each in (expected, found)
+    ]
+    before, after = (manifest.fuse(each, mode="adaptive") for each in voted)
+    own = Parity.between(before, after, (expected, found))
+    return max(parity, own, key=lambda each: each.share_of_limits)
 
 
 def require_parity(manifest: Manifest, expected: Probabilities, found: Probabilities) -> Parity:

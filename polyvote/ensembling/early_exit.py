@@ -96,6 +96,20 @@ def fit_early_exit(
     return fitted.model_copy(update={"confirmation": found})
 
 
+def fit_after_student(tuning: Probabilities, check: Probabilities, weights: Weights) -> EarlyExit:
+    """The first member is a student, which goes first. Its teachers follow as they would alone."""
+    teachers = fit_early_exit(tuning[1:], check[1:], weights[1:])
+    labels = teachers.totals(tuning[1:]).argmax(axis=1)
+    lost = _lead(tuning[0]) * (tuning[0].argmax(axis=1) != labels)
+    order = 0, *(index + 1 for index in teachers.order)
+    for lead in (_above(lost[None], len(labels), steps=2)[0], 1):
+        fitted = EarlyExit(order=order, leads=(lead, *teachers.leads), weights=weights)
+        found = confirm(fitted, check)
+        if wilson_interval(found.agreement, found.images)[1] >= WANTED_AGREEMENT:
+            break
+    return fitted.model_copy(update={"confirmation": found})
+
+
 def confirm(early_exit: EarlyExit, members: Probabilities) -> Confirmation:
     voted = early_exit.replay(members)
     same = early_exit.totals(voted).argmax(axis=1) == early_exit.totals(members).argmax(axis=1)
@@ -137,7 +151,12 @@ def _safe_leads(members: Probabilities, order: tuple[int, ...]) -> Probabilities
         for step, index in enumerate(each[:-1]):
             totals += members[index]
             lost[step, number] = _lead(totals) * (totals.argmax(axis=1) != labels)
+    return _above(lost, images, count - 1)
+
+
+def _above(lost: Probabilities, images: int, steps: int) -> Probabilities:
+    """For each row of leads that were lost, a safe one. The `steps` share the losses allowed."""
     # One more image may be one more loss, so under 200 images none at all is allowed.
-    allowed = max(0, 1 - WANTED_AGREEMENT - 1 / (images + 1)) / max(1, count - 1)
+    allowed = max(0, 1 - WANTED_AGREEMENT - 1 / (images + 1)) / max(1, steps)
     leads = np.array([np.quantile(step, 1 - allowed, method="higher") for step in lost])
     return np.asarray(1 - (1 - leads) * images / (images + _HALF_TRUST_IMAGES))

@@ -8,6 +8,7 @@ from contextlib import closing
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
+from polyvote.common.arrays import Pixels
 from polyvote.common.errors import DamagedFileError, ImageError, LoadError
 from polyvote.common.files import compiled_folder, find_home
 from polyvote.common.machine import Stopwatch
@@ -121,6 +122,10 @@ class Ensemble:
         """The members' inputs, or why there are none, and the milliseconds that it took."""
         item = self.pipeline.decode("", image, options)
         return item.output if isinstance(item.output, ImageError) else item.inputs, item.decode_ms
+
+    def prepare(self, pixels: Pixels) -> Prepared:
+        """The members' inputs, for an image that has been read their way."""
+        return self._pool.prepare(pixels)
 
     def run(self, images: Sequence[Prepared], mode: Mode = "full") -> Outputs:
         """The members alone, on images that have been decoded."""

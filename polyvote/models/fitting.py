@@ -9,11 +9,13 @@ from polyvote.common.arrays import Indices, Probabilities
 from polyvote.common.options import Mode
 from polyvote.common.records import validating
 from polyvote.ensembling.calibration import Calibration, fit_calibration
-from polyvote.ensembling.early_exit import fit_early_exit
+from polyvote.ensembling.early_exit import fit_after_student, fit_early_exit
 from polyvote.ensembling.fusion import RULES, Fused, Weights, calibrated_as, fit_fusion
 from polyvote.ensembling.metrics import Baseline, measure
 from polyvote.ensembling.operating_point import OperatingPoint, Sensitivity
 from polyvote.models.manifest import Manifest
+
+_STUDENTS_WEIGHT = 1e-9  # so that it counts only where it is the one voter
 
 
 class LabelledOutputs(NamedTuple):
@@ -35,14 +37,22 @@ def fit_version(
 
     Unless they are given, the weights are fitted on the tuning split.
     """
+    student = len(manifest.members) > 1 and manifest.members[0].is_student and rule == "weighted"
+    if student:
+        own = np.array(weights[1:] if weights else np.ones(len(manifest.members) - 1))
+        weights = (_STUDENTS_WEIGHT, *(own / own.sum()).tolist())
     fusion = fit_fusion(*parts["tuning"], rule, weights)
     weights = fusion.weights if rule == "weighted" else None
     # The first voter tells unfamiliar images, and fine-tuning blunts the features for that.
     frozen = [n for n, member in enumerate(manifest.members) if member.is_frozen]
     answers = parts["tuning"].members, parts["check"].members
+    if student and weights:
+        early_exit = fit_after_student(*answers, weights)
+    else:
+        early_exit = fit_early_exit(*answers, weights, frozen[:1])
     fitted = {
         "fusion": fusion,
-        "early_exit": fit_early_exit(*answers, weights, frozen[:1]),
+        "early_exit": early_exit,
         "mode": mode,
     }
     with validating("cannot make this version"):

@@ -62,6 +62,10 @@ class Member(Record):
         return hash_bytes(self.model_dump_json(exclude={"name"}, exclude_none=True).encode())[:16]
 
     @property
+    def is_student(self) -> bool:
+        return "teachers" in (self.details or {})
+
+    @property
     def is_frozen(self) -> bool:
         """Whether all but its head is as it was pretrained."""
         return bool(self.details and self.details.get("steps") == 0)
@@ -255,6 +259,13 @@ class Manifest(Record):
     @property
     def early_exit_rule(self) -> EarlyExit:
         return self.early_exit or EarlyExit.certain(tuple(range(len(self.members))))
+
+    @property
+    def has_student(self) -> bool:
+        """Whether its first member answers easy images alone, and otherwise has no say."""
+        return (
+            len(self.members) > 1 and self.members[0].is_student and self.fusion.rule == "weighted"
+        )
 
     @property
     def first_voter(self) -> int:

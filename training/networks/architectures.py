@@ -91,6 +91,7 @@ def _fg_unet(classes: int, size: int, weights: Path | None) -> nn.Module:
 
 ARCHITECTURES: dict[str, Callable[[], Architecture]] = {
     "resnet50": functools.partial(_from_timm, PRETRAINED["resnet50"].model),
+    "resnet18": functools.partial(_from_timm, PRETRAINED["resnet18"].model),
     "dinov2-small": functools.partial(_dinov2, "dinov2-small"),
     "dinov2-base": functools.partial(_dinov2, "dinov2-base"),
     "convnext-tiny": functools.partial(_from_timm, PRETRAINED["convnext-tiny"].model),

@@ -38,6 +38,9 @@ PRETRAINED = {
     "resnet50": Pretrained(
         "resnet50.tv_in1k", "78f3ecfdb38e06d9b8397f662e7ab8fee96026fa", "BSD-3-Clause", 102, 8.2
     ),
+    "resnet18": Pretrained(
+        "resnet18.a1_in1k", "491b427b45c94c7fb0e78b5474cc919aff584bbf", "Apache-2.0", 47, 3.6
+    ),
     "dinov2-small": Pretrained(
         "vit_small_patch14_dinov2.lvd142m",
         "4610ca143709d58a633b6397a74412c2c3842454",

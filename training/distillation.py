@@ -1,0 +1,285 @@
+"""Trains one small network, the student, on an ensemble's answers."""
+
+import random
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from itertools import batched
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from timm.models import ResNet
+
+from polyvote.common.arrays import Indices, Pixels, Probabilities
+from polyvote.common.concurrency import map_ahead
+from polyvote.common.errors import DataError, ImageError
+from polyvote.common.files import hash_bytes, hash_file, hash_pixels
+from polyvote.common.machine import usable_cores
+from polyvote.common.options import Device
+from polyvote.common.records import distinct_names
+from polyvote.engines import Plan
+from polyvote.engines.validation import predict_members
+from polyvote.exchange.conventions import Embedded
+from polyvote.images import Reading
+from polyvote.images.inputs import as_png, read_file
+from polyvote.images.near_duplicates import HashIndex, perceptual_hash, thumbnail
+from polyvote.inference.ensemble import Ensemble
+from polyvote.models.manifest import Bundle, Manifest, Member
+from polyvote.models.provenance import Used, answer_list, hash_list
+from polyvote.training.augmentations import augment, for_fine_tuning
+from polyvote.training.data_loaders import DataLoader
+from polyvote.training.datasets import ImageSet, Sample, find_images
+from polyvote.training.datasets.dataset import Levels
+from polyvote.training.datasets.decoding import PixelCache
+from polyvote.training.export import check_export, export_onnx
+from polyvote.training.hardware import set_up_hardware
+from polyvote.training.holdout import RefitData
+from polyvote.training.loop import Duration, centred_head, fit, predict
+from polyvote.training.networks import Backbones
+from polyvote.training.networks.pooling import PooledNetwork, Pooling, find_stages
+from polyvote.training.optimize_options import StudentOptions
+from polyvote.training.progress import Progress
+from polyvote.training.recipes import Settings
+
+_MIN_IMAGES = 20
+_TEACHERS_SHARE = 0.4  # of the time
+_MOST_VIEWS, _MOST_EPOCHS = 10, 30
+_LABEL_SMOOTHING = 0.02
+
+
+@dataclass(frozen=True)
+class Student:
+    member: Member
+    files: dict[str, Path]
+    answers: dict[str, Probabilities]
+    """On the tuning and the check split."""
+    learned: Used
+    """What it has seen itself."""
+
+
+@dataclass
+class _Cached:
+    """Some of the images in a cache."""
+
+    cache: PixelCache
+    slots: Indices
+    targets: Any
+
+    def pixels(self, indices: Indices, epoch: int = 0) -> Pixels:
+        return self.cache.read(self.slots[indices].tolist())
+
+
+@dataclass
+class _WithAnswers:
+    """Images whose targets are probabilities, which the loss takes as it takes classes."""
+
+    images: ImageSet
+    targets: Any
+
+    def pixels(self, indices: Indices, epoch: int = 0) -> Levels:
+        return self.images.pixels(indices, epoch)
+
+
+def distil(
+    teachers: Ensemble,
+    known: Used,
+    held_out: RefitData,
+    options: StudentOptions,
+    device: Device,
+    folder: Path,
+    progress: Progress,
+) -> Student:
+    """`known` is what the teachers have learned. Its files are written in `folder`."""
+    deadline, manifest = time.monotonic() + options.seconds, teachers.manifest
+    settings, hardware = _settings(options), set_up_hardware(device)
+    backbone, largest = Backbones(progress.note)[settings], held_out.uncropped
+    own = {"mean": backbone.architecture.mean, "std": backbone.architecture.std}
+    preprocessing = largest.model_copy(update=own | {"height": options.size, "width": options.size})
+    network, _ = backbone.build(settings, len(manifest.labels), seed=0)
+
+    with (
+        closing(PixelCache(folder, largest.height, largest.width)) as originals,
+        closing(PixelCache(folder, options.size, options.size)) as views,
+    ):
+        extra = [Sample(path, "") for path in find_images(options.unlabelled)]
+        labels, learned = _read(
+            extra + held_out.others, held_out, known, manifest, originals, progress
+        )
+        if len(labels) < _MIN_IMAGES:
+            raise DataError(
+                f"a student needs {_MIN_IMAGES} images that are not held out, and there are "
+                f"{len(labels)}; give the images that the ensemble learned from, or --unlabelled"
+            )
+        answers, seconds = [], _TEACHERS_SHARE * (deadline - time.monotonic())
+        for pixels, answer in _teach(teachers, originals, labels, seconds, progress):
+            views.append(preprocessing.resize(pixels))
+            answers.append(answer)
+        targets = np.array(answers, np.float32)
+        plain = _Cached(views, np.arange(len(targets)), targets.argmax(axis=1))
+        varied = augment(plain, for_fine_tuning("auto", True, plain), seed=0)
+        loader = DataLoader(_WithAnswers(varied, targets), preprocessing, hardware.device)
+        duration = Duration(_MOST_EPOCHS, max(1, deadline - time.monotonic()))
+
+        def on_step(share: float) -> None:
+            progress.update("Training the student", round(1000 * share), 1000)
+
+        with centred_head(network):
+            result = fit(network, loader, loader, settings, hardware, duration, 0, on_step)
+        probes = _Cached(views, np.arange(2), np.zeros(2, np.int64))
+        network = _with_every_stage(network.cpu(), options.size)
+        expected = predict(network, DataLoader(probes, preprocessing, "cpu"), settings)
+        samples = [as_png(each) for each in probes.pixels(probes.slots)]
+
+    described = Embedded(labels=manifest.labels, preprocessing=preprocessing)
+    export_onnx(network, described, path := folder / "student.onnx")
+    details = {"teachers": manifest.reference, "views": len(targets), "steps": result.steps}
+    member = Member(
+        name=distinct_names([*manifest.member_names, "student"])[-1],
+        sha256=hash_file(path),
+        **dict(described),
+        architecture=settings.architecture,
+        details=details | {"epochs": round(result.epochs, 2)},
+    )
+    as_8bit = preprocessing.model_copy(update={"reading": Reading()})  # the samples are PNGs
+    check_export(member.model_copy(update={"preprocessing": as_8bit}), path, samples, expected)
+    return _with_records(member, path, known, learned, held_out)
+
+
+def _settings(options: StudentOptions) -> Settings:
+    return Settings(
+        architecture=options.architecture,
+        weights=options.weights,
+        size=options.size,
+        batch_size=32,
+        optimiser="adam",
+        schedule="one_cycle",
+        learning_rate=0.001,
+        head_rate_factor=2,
+        weight_decay=0,
+        frozen_stride=4,
+        freezing_optional=True,
+    )
+
+
+def _read(
+    samples: Sequence[Sample],
+    held_out: RefitData,
+    known: Used,
+    manifest: Manifest,
+    cache: PixelCache,
+    progress: Progress,
+) -> tuple[Indices, Used]:
+    """Caches those that no figure rests on, with a label if the teachers learned it, or -1."""
+    barred, preprocessing = held_out.used | held_out.tested, held_out.uncropped
+    look_alikes, column = (
+        HashIndex(sorted(barred.looks)),
+        {x: n for n, x in enumerate(manifest.labels)},
+    )
+
+    def decode(sample: Sample) -> tuple[Pixels, set[str], str | None] | None:
+        try:
+            data = read_file(sample.path)
+            pixels, first = (
+                preprocessing.decode(data),
+                manifest.members[0].preprocessing.decode(data),
+            )
+        except ImageError:
+            return None
+        hashes, small = {hash_bytes(data), hash_pixels(first)}, thumbnail(first)
+        copied = small is not None and barred.looks and len(look_alikes.matches(small))
+        if hashes & barred.hashes or sample.group_key in barred.groups or copied:
+            return None
+        return pixels, hashes, None if small is None else perceptual_hash(small)
+
+    labels, hashes, groups, looks = [], set[str](), set[str | None](), set[str | None]()
+    shuffled = random.Random(0).sample(samples, len(samples))
+    for done, (sample, found) in enumerate(zip(shuffled, map_ahead(decode, shuffled), strict=True)):
+        progress.update("Reading the student's images", done + 1, len(samples))
+        if found and hashes.isdisjoint(found[1]):
+            cache.append(found[0])
+            labels.append(column.get(sample.label, -1) if found[1] & known.hashes else -1)
+            hashes |= found[1]
+            groups.add(sample.group_key)
+            looks.add(found[2])
+    if left_out := len(samples) - len(labels):
+        progress.note(
+            f"Left out {left_out:,} image(s): unreadable, repeated, or like held-out ones."
+        )
+    used = Used(*(frozenset(filter(None, each)) for each in (hashes, groups, looks)))
+    return np.array(labels, np.intp), used
+
+
+def _teach(
+    teachers: Ensemble, cache: PixelCache, labels: Indices, seconds: float, progress: Progress
+) -> Iterator[tuple[Pixels, Probabilities]]:
+    """Images with what the student should answer. The teachers are asked while time lasts.
+
+    Of an image that they have learned, they would only repeat the label. So they are asked about
+    the others, and then about augmented views of them all.
+    """
+    classes, slots = len(teachers.manifest.labels), np.arange(len(labels))
+    smoothed = np.eye(classes) * (1 - _LABEL_SMOOTHING) + _LABEL_SMOOTHING / classes
+    yield from ((cache.read([n])[0], smoothed[labels[n]]) for n in slots[labels >= 0].tolist())
+
+    def views() -> Iterator[Pixels]:
+        yield from (cache.read([n])[0] for n in slots[labels < 0].tolist())
+        varied = augment(_Cached(cache, slots, labels), "auto", seed=0)
+        for view in range(1, _MOST_VIEWS):
+            yield from (varied.pixels(n[None], view)[0].astype(np.uint8) for n in slots)
+
+    started, taught = time.monotonic(), int((labels >= 0).sum())
+    for batch in batched(views(), teachers.pipeline.batch_size, strict=False):
+        members = teachers.run(list(map(teachers.prepare, batch))).probabilities
+        yield from zip(
+            batch, teachers.manifest.fuse(members, mode="full").probabilities, strict=True
+        )
+        taught, spent = taught + len(batch), time.monotonic() - started
+        progress.update(
+            "Asking the ensemble", min(round(spent), round(seconds)), max(1, round(seconds))
+        )
+        if spent > seconds and taught >= _MIN_IMAGES:
+            break
+
+
+@torch.no_grad()
+def _with_every_stage(network: Any, size: int) -> torch.nn.Module:
+    """The same answers, from a head that is given every stage's features.
+
+    Unfamiliar images are told from what the head reads, and the last stage alone tells too few.
+    """
+    if type(network) is not ResNet:
+        return network  # type: ignore[no-any-return]
+    stages, head = find_stages(network.eval()), network.get_classifier()
+    *earlier, _, centre, spread = Pooling(stages)(torch.zeros(1, 3, size, size))[1]
+    padding = sum(part.shape[1] for part in earlier), centre.shape[1] + spread.shape[1]
+    return PooledNetwork(stages, torch.nn.functional.pad(head.weight, padding), head.bias)
+
+
+def _with_records(
+    member: Member, path: Path, known: Used, learned: Used, held_out: RefitData
+) -> Student:
+    """Scores the export on the held-out images, and lists what it and its teachers learned from."""
+    files = {member.sha256: path}
+    plan = Plan.reference(cores=usable_cores(), members=usable_cores())
+    alone = Bundle(Manifest.of("student", [member]), files)
+    answers, out_of_fold = {}, dict[str, Probabilities]()
+    for part, images in held_out.images.items():
+        pixels = map_ahead(lambda x: member.preprocessing.decode(read_file(x.sample.path)), images)
+        [answers[part]] = predict_members(alone, plan, pixels)
+        rows = zip((image.file_hash for image in images), answers[part], strict=True)
+        out_of_fold |= {key: row for key, row in rows if key in known.hashes}
+
+    def store(content: bytes) -> str:
+        digest = hash_bytes(content)
+        files[digest] = path.with_name(digest)
+        files[digest].write_bytes(content)
+        return digest
+
+    lists = {
+        "learned_from": store(hash_list(known.hashes | learned.hashes)),
+        "out_of_fold": store(answer_list(out_of_fold)) if out_of_fold else None,
+    }
+    return Student(member.model_copy(update=lists), files, answers, learned)
