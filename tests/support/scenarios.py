@@ -115,9 +115,11 @@ def kill_writers(home, scratch, kills, seed=0):
         root = Path(__file__).parents[2]
         with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, cwd=root) as writer:
             assert writer.stdout.readline() == "started\n"
+            # On a slow machine, every kill would otherwise come before the first change.
+            lines = [writer.stdout.readline()] if round_number % 2 else []
             time.sleep(draw.uniform(0, 0.4))
             writer.kill()
-            events = [line.split() for line in writer.stdout if line.endswith("\n")]
+            events = [line.split() for line in (*lines, *writer.stdout) if line.endswith("\n")]
         assert writer.returncode == -9
         told = collections.defaultdict(set)
         for event, number in events:
