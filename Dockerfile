@@ -44,10 +44,17 @@ ENV POLYVOTE_HOME=/var/lib/polyvote \
     POLYVOTE_HOST=0.0.0.0 \
     POLYVOTE_PORT=8000 \
     HF_HOME=/var/lib/polyvote/huggingface \
+    RAY_USAGE_STATS_ENABLED=0 \
     PYTHONUNBUFFERED=1
 COPY --from=requirements /opt/requirements /opt/requirements
-RUN --mount=type=cache,target=/root/.cache/pip \
-    pip install -r /opt/requirements/postgres.txt -r /opt/requirements/s3.txt
+# OpenVINO's plugins for other devices and formats are never loaded, and are two fifths of it.
+COPY --chmod=755 <<'SHELL' /usr/local/bin/install-extras
+#!/bin/sh -e
+pip install $(printf -- '-r /opt/requirements/%s.txt ' postgres s3 "$@")
+cd /opt/venv/lib/python3*/site-packages
+rm -f openvino/libs/cache.json openvino/libs/*_[gn]pu_plugin* openvino/libs/*tensorflow* \
+    openvino/libs/*pytorch* openvino/libs/*paddle* openvino/libs/*gguf*
+SHELL
 EXPOSE 8000
 # Not urllib, which would send the request to a configured proxy.
 HEALTHCHECK --interval=10s --timeout=5s --start-period=5m \
@@ -59,43 +66,48 @@ CMD ["serve"]
 FROM runtime AS gpu-libraries
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility \
     POLYVOTE_DEVICE=cuda
-RUN --mount=type=cache,target=/root/.cache/pip pip install -r /opt/requirements/gpu.txt
+RUN --mount=type=cache,target=/root/.cache/pip install-extras gpu
+
+FROM runtime AS cpu-libraries
+RUN --mount=type=cache,target=/root/.cache/pip install-extras cpu
+
 
 FROM gpu-libraries AS gpu-train
 # The `torch` engine compiles its kernels.
 RUN apt-get update && apt-get install -y --no-install-recommends gcc libc6-dev && rm -r /var/lib/apt/lists
-RUN --mount=type=cache,target=/root/.cache/pip \
-    pip install -r /opt/requirements/gpu.txt -r /opt/requirements/train.txt
+RUN --mount=type=cache,target=/root/.cache/pip install-extras gpu train
 COPY --from=application /opt/application /opt/venv
 USER 1000:1000
+
+FROM cpu-libraries AS cpu-train
+# PyPI's PyTorch brings CUDA. An index of its builds for the CPU spares that.
+ARG TORCH_INDEX
+RUN --mount=type=cache,target=/root/.cache/pip PIP_EXTRA_INDEX_URL=$TORCH_INDEX install-extras cpu train
+COPY --from=application /opt/application /opt/venv
+USER 1000:1000
+
+
+# What a Ray node has besides. KubeRay's probes use wget.
+FROM scratch AS ray
+COPY --chmod=755 <<'SHELL' /install
+#!/bin/sh -e
+apt-get update && apt-get install -y --no-install-recommends wget && rm -r /var/lib/apt/lists
+install-extras ray
+SHELL
 
 FROM gpu-train AS gpu-ray
 USER root
-# KubeRay's probes use wget.
-RUN apt-get update && apt-get install -y --no-install-recommends wget && rm -r /var/lib/apt/lists
-RUN --mount=type=cache,target=/root/.cache/pip pip install -r /opt/requirements/ray.txt
-ENV RAY_USAGE_STATS_ENABLED=0
-USER 1000:1000
-
-FROM gpu-libraries AS gpu
-COPY --from=application /opt/application /opt/venv
-USER 1000:1000
-
-
-FROM runtime AS cpu-libraries
-RUN --mount=type=cache,target=/root/.cache/pip pip install -r /opt/requirements/cpu.txt
-
-FROM cpu-libraries AS cpu-train
-RUN --mount=type=cache,target=/root/.cache/pip \
-    pip install -r /opt/requirements/cpu.txt -r /opt/requirements/train.txt
-COPY --from=application /opt/application /opt/venv
+RUN --mount=type=cache,target=/root/.cache/pip --mount=from=ray,target=/ray /ray/install
 USER 1000:1000
 
 FROM cpu-train AS cpu-ray
 USER root
-RUN apt-get update && apt-get install -y --no-install-recommends wget && rm -r /var/lib/apt/lists
-RUN --mount=type=cache,target=/root/.cache/pip pip install -r /opt/requirements/ray.txt
-ENV RAY_USAGE_STATS_ENABLED=0
+RUN --mount=type=cache,target=/root/.cache/pip --mount=from=ray,target=/ray /ray/install
+USER 1000:1000
+
+
+FROM gpu-libraries AS gpu
+COPY --from=application /opt/application /opt/venv
 USER 1000:1000
 
 # Last, so that a build with no target gives the image that runs anywhere.

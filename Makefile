@@ -4,7 +4,7 @@ PIP := $(BIN)/pip install --quiet --no-compile --constraint constraints.txt
 # pip would compile on one core, and the libraries' own tests too. Some files are only templates.
 COMPILE := $(BIN)/python -m compileall -qq -j 0 -x '/tests?/' .venv/lib || true
 
-.PHONY: install install-dev test lint pytest demo docs benchmark format
+.PHONY: install install-dev test lint pytest demo docs benchmark format images check-images
 
 install: .venv/installed
 install-dev: .venv/installed-dev
@@ -44,6 +44,20 @@ docs: install
 benchmark: install-dev
 	$(PIP) --editable ".[bench]"
 	$(BIN)/python -m benchmarks "$(DATA)"
+
+BUILDER ?= $(firstword $(foreach tool,docker podman buildah,$(shell $(tool) info >/dev/null 2>&1 && echo $(tool))))
+IMAGES ?= cpu cpu-train gpu
+
+# In their own format, Podman and Buildah would drop the health check.
+images:
+	$(if $(BUILDER),,$(error Building images needs a working Docker, Podman or Buildah))
+	for target in $(IMAGES); do \
+		BUILDAH_FORMAT=docker BUILDAH_LAYERS=true \
+		$(BUILDER) build $(CONTAINER_FLAGS) --target $$target --tag polyvote:$$target . || exit; \
+	done
+
+check-images: install-dev images
+	BUILDER=$(BUILDER) $(BIN)/pytest tests/check_images.py
 
 format: install-dev
 	$(BIN)/ruff format .

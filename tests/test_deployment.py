@@ -125,8 +125,8 @@ def test_each_service_runs_its_own_extras_and_not_as_root(device, name):
     service = {"cpu": CPU, "gpu": GPU}[device][name]
     target = service["build"]["target"]
     built = instructions(target)
-    extras = set(re.findall(r"-r /opt/requirements/(\w+)\.txt", built))
-    assert extras == {device, "postgres", "s3"} | ({"train"} & {name})
+    extras = re.findall(r"^RUN .*install-extras (.+)", built, re.M)[-1].split()
+    assert set(extras) == {device} | ({"train"} & {name})
     assert re.findall(r"^USER (.+)", built, re.M)[-1] == "1000:1000"
     assert service["image"] == f"polyvote:{target}"
 
