@@ -91,7 +91,9 @@ USER 1000:1000
 FROM scratch AS ray
 COPY --chmod=755 <<'SHELL' /install
 #!/bin/sh -e
-apt-get update && apt-get install -y --no-install-recommends wget && rm -r /var/lib/apt/lists
+apt-get update
+apt-get install -y --no-install-recommends wget
+rm -r /var/lib/apt/lists
 install-extras ray
 SHELL
 

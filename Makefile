@@ -53,7 +53,7 @@ images:
 	$(if $(BUILDER),,$(error Building images needs a working Docker, Podman or Buildah))
 	for target in $(IMAGES); do \
 		BUILDAH_FORMAT=docker BUILDAH_LAYERS=true \
-		$(BUILDER) build $(CONTAINER_FLAGS) --target $$target --tag polyvote:$$target . || exit; \
+		$(BUILDER) build $(BUILD_FLAGS) --target $$target --tag polyvote:$$target . || exit; \
 	done
 
 check-images: install-dev images

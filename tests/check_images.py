@@ -21,7 +21,7 @@ from tests.support.server import wait_for
 from tests.support.services import free_ports, kill_family
 
 BUILDER, HOME = os.environ["BUILDER"], "/var/lib/polyvote"
-FLAGS = shlex.split(os.environ.get("CONTAINER_FLAGS", ""))
+FLAGS = shlex.split(os.environ.get("RUN_FLAGS", ""))
 DOCKERFILE = (Path(__file__).parents[1] / "Dockerfile").read_text()
 HEALTH_CHECK = json.loads(re.search(r"^HEALTHCHECK .*\n\s+CMD (.+)", DOCKERFILE, re.M)[1])
 TINY = "--architecture test_resnet --weights none --size 32 --members 2 --epochs 6 --batch-size 8"

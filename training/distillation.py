@@ -21,19 +21,21 @@ from polyvote.common.machine import usable_cores
 from polyvote.common.options import Device
 from polyvote.common.records import distinct_names
 from polyvote.engines import Plan
-from polyvote.engines.validation import predict_members
+from polyvote.engines.pool import MemberPool
 from polyvote.exchange.conventions import Embedded
 from polyvote.images import Reading
 from polyvote.images.inputs import as_png, read_file
 from polyvote.images.near_duplicates import HashIndex, perceptual_hash, thumbnail
+from polyvote.images.preprocessing import Preprocessing
 from polyvote.inference.ensemble import Ensemble
 from polyvote.models.manifest import Bundle, Manifest, Member
-from polyvote.models.provenance import Used, answer_list, hash_list
+from polyvote.models.provenance import Provenance, Used, answer_list, hash_list
 from polyvote.training.augmentations import augment, for_fine_tuning
 from polyvote.training.data_loaders import DataLoader
 from polyvote.training.datasets import ImageSet, Sample, find_images
 from polyvote.training.datasets.dataset import Levels
 from polyvote.training.datasets.decoding import PixelCache
+from polyvote.training.datasets.samples import SPLIT_NAMES, clean_name
 from polyvote.training.export import check_export, export_onnx
 from polyvote.training.hardware import set_up_hardware
 from polyvote.training.holdout import RefitData
@@ -85,33 +87,36 @@ class _WithAnswers:
 
 def distil(
     teachers: Ensemble,
-    known: Used,
+    history: Provenance,
     held_out: RefitData,
     options: StudentOptions,
     device: Device,
     folder: Path,
     progress: Progress,
 ) -> Student:
-    """`known` is what the teachers have learned. Its files are written in `folder`."""
+    """`history` has what the teachers learned, and what was set aside. It writes in `folder`."""
     deadline, manifest = time.monotonic() + options.seconds, teachers.manifest
     settings, hardware = _settings(options), set_up_hardware(device)
     backbone, largest = Backbones(progress.note)[settings], held_out.uncropped
-    own = {"mean": backbone.architecture.mean, "std": backbone.architecture.std}
-    preprocessing = largest.model_copy(update=own | {"height": options.size, "width": options.size})
+    own: dict[str, object] = {"mean": backbone.architecture.mean, "std": backbone.architecture.std}
+    own |= {"height": options.size, "width": options.size}
+    preprocessing = held_out.largest.model_copy(update=own)
     network, _ = backbone.build(settings, len(manifest.labels), seed=0)
 
     with (
         closing(PixelCache(folder, largest.height, largest.width)) as originals,
         closing(PixelCache(folder, options.size, options.size)) as views,
     ):
-        extra = [Sample(path, "") for path in find_images(options.unlabelled)]
+        barred = history.fitted | held_out.used | held_out.tested
+        samples = [*_unlabelled(options.unlabelled, barred), *held_out.others]
+        ways = largest, manifest.members[0].preprocessing, preprocessing
         labels, learned = _read(
-            extra + held_out.others, held_out, known, manifest, originals, progress
+            samples, ways, barred, history.learned, manifest, originals, progress
         )
         if len(labels) < _MIN_IMAGES:
             raise DataError(
-                f"a student needs {_MIN_IMAGES} images that are not held out, and there are "
-                f"{len(labels)}; give the images that the ensemble learned from, or --unlabelled"
+                f"a student needs {_MIN_IMAGES} images besides those for tuning and the check, and "
+                f"there are {len(labels)}; add some with --unlabelled"
             )
         answers, seconds = [], _TEACHERS_SHARE * (deadline - time.monotonic())
         for pixels, answer in _teach(teachers, originals, labels, seconds, progress):
@@ -131,11 +136,12 @@ def distil(
         probes = _Cached(views, np.arange(2), np.zeros(2, np.int64))
         network = _with_every_stage(network.cpu(), options.size)
         expected = predict(network, DataLoader(probes, preprocessing, "cpu"), settings)
-        samples = [as_png(each) for each in probes.pixels(probes.slots)]
+        files = [as_png(each) for each in probes.pixels(probes.slots)]
 
     described = Embedded(labels=manifest.labels, preprocessing=preprocessing)
     export_onnx(network, described, path := folder / "student.onnx")
     details = {"teachers": manifest.reference, "views": len(targets), "steps": result.steps}
+    details |= {"unrecorded_teachers": n} if (n := manifest.unrecorded_members) else {}
     member = Member(
         name=distinct_names([*manifest.member_names, "student"])[-1],
         sha256=hash_file(path),
@@ -143,9 +149,10 @@ def distil(
         architecture=settings.architecture,
         details=details | {"epochs": round(result.epochs, 2)},
     )
-    as_8bit = preprocessing.model_copy(update={"reading": Reading()})  # the samples are PNGs
-    check_export(member.model_copy(update={"preprocessing": as_8bit}), path, samples, expected)
-    return _with_records(member, path, known, learned, held_out)
+    # These files are PNGs that have been read and cropped already.
+    as_they_are = preprocessing.model_copy(update={"reading": Reading(), "crop_share": None})
+    check_export(member.model_copy(update={"preprocessing": as_they_are}), path, files, expected)
+    return _with_records(member, path, history.learned, learned, held_out)
 
 
 def _settings(options: StudentOptions) -> Settings:
@@ -164,31 +171,38 @@ def _settings(options: StudentOptions) -> Settings:
     )
 
 
+def _unlabelled(folders: Sequence[Path], barred: Used) -> Iterator[Sample]:
+    """Leaves out what lies in a folder that is named as a held-out split or group."""
+    for folder in folders:
+        for path in find_images([folder]):
+            names = {clean_name(part).casefold() for part in path.relative_to(folder).parts[:-1]}
+            if not (names & barred.groups or set(map(SPLIT_NAMES.get, names)) & {"val", "test"}):
+                yield Sample(path, "")
+
+
 def _read(
     samples: Sequence[Sample],
-    held_out: RefitData,
+    ways: Sequence[Preprocessing],
+    barred: Used,
     known: Used,
     manifest: Manifest,
     cache: PixelCache,
     progress: Progress,
 ) -> tuple[Indices, Used]:
-    """Caches those that no figure rests on, with a label if the teachers learned it, or -1."""
-    barred, preprocessing = held_out.used | held_out.tested, held_out.uncropped
-    look_alikes, column = (
-        HashIndex(sorted(barred.looks)),
-        {x: n for n, x in enumerate(manifest.labels)},
-    )
+    """Caches those that no figure rests on, with a label if the teachers learned it, or -1.
+
+    They are cached as the first of the `ways` reads them, and known again by the others.
+    """
+    look_alikes = HashIndex(sorted(barred.looks))
+    column = {label: number for number, label in enumerate(manifest.labels)}
 
     def decode(sample: Sample) -> tuple[Pixels, set[str], str | None] | None:
         try:
             data = read_file(sample.path)
-            pixels, first = (
-                preprocessing.decode(data),
-                manifest.members[0].preprocessing.decode(data),
-            )
+            pixels, *others = (way.decode(data) for way in ways)
         except ImageError:
             return None
-        hashes, small = {hash_bytes(data), hash_pixels(first)}, thumbnail(first)
+        hashes, small = {hash_bytes(data), *map(hash_pixels, others)}, thumbnail(others[0])
         copied = small is not None and barred.looks and len(look_alikes.matches(small))
         if hashes & barred.hashes or sample.group_key in barred.groups or copied:
             return None
@@ -266,11 +280,14 @@ def _with_records(
     plan = Plan.reference(cores=usable_cores(), members=usable_cores())
     alone = Bundle(Manifest.of("student", [member]), files)
     answers, out_of_fold = {}, dict[str, Probabilities]()
-    for part, images in held_out.images.items():
-        pixels = map_ahead(lambda x: member.preprocessing.decode(read_file(x.sample.path)), images)
-        [answers[part]] = predict_members(alone, plan, pixels)
-        rows = zip((image.file_hash for image in images), answers[part], strict=True)
-        out_of_fold |= {key: row for key, row in rows if key in known.hashes}
+    with closing(MemberPool(alone, plan)) as pool:
+        for part, images in held_out.images.items():
+            paths = (image.sample.path for image in images)
+            decoded = map_ahead(lambda path: (member.preprocessing.decode(read_file(path)),), paths)
+            batches = batched(decoded, pool.batch_size, strict=False)
+            answers[part] = np.concatenate([pool.run(each).probabilities[0] for each in batches])
+            rows = zip((image.file_hash for image in images), answers[part], strict=True)
+            out_of_fold |= {key: row for key, row in rows if key in known.hashes}
 
     def store(content: bytes) -> str:
         digest = hash_bytes(content)

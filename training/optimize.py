@@ -21,7 +21,7 @@ from polyvote.models import detector
 from polyvote.models.fitting import LabelledOutputs, fit_version
 from polyvote.models.gate import MIN_IMAGES, choose_probes, load_probes, save_probes
 from polyvote.models.manifest import Bundle, Manifest
-from polyvote.models.provenance import Provenance, out_of_fold_answers
+from polyvote.models.provenance import Provenance, Used, out_of_fold_answers
 from polyvote.models.variants import Variant
 from polyvote.registry import Registry
 from polyvote.training.datasets.splits import SET_ASIDE
@@ -77,10 +77,13 @@ def optimize_version(
         if wanted.student:
             from polyvote.training.distillation import distil  # it alone needs PyTorch
 
+            # The name's own splits count too, in case `data` is only a part of its images.
+            placed = Used(frozenset(key for key, part in known.items() if part != "train"))
+            history = Provenance(learned, used.fitted | placed)
             # With its variants, since a faster ensemble teaches more in the time.
             with Ensemble(stored.bundle, options, registry.home) as teachers:
                 student = distil(
-                    teachers, learned, held_out, wanted.student, options.device, scratch, progress
+                    teachers, history, held_out, wanted.student, options.device, scratch, progress
                 )
             manifest, held_out = _with_student(source, student, held_out, wanted)
             files, learned = {**files, **student.files}, learned | student.learned
@@ -121,13 +124,14 @@ def _with_sensitivity(source: Manifest, wanted: OptimizeOptions) -> OptimizeOpti
 
 
 def _check_student(source: Manifest, wanted: OptimizeOptions) -> None:
+    pruning = wanted.max_members or wanted.budget_ms
+    if source.has_student and (wanted.student or pruning or wanted.sensitivity):
+        teachers = (source.members[0].details or {})["teachers"]
+        raise InvalidInputError(f"{source.reference} has a student; start from {teachers}")
     if not wanted.student:
         return
-    if wanted.max_members or wanted.budget_ms:
+    if pruning:
         raise InvalidInputError("prune first, and then distil the version that this makes")
-    if source.has_student:
-        teachers = (source.members[0].details or {})["teachers"]
-        raise InvalidInputError(f"{source.reference} has a student already; distil {teachers}")
     if not wanted.student.alone and (wanted.sensitivity or source.fusion.rule not in _MEANS):
         raise InvalidInputError(
             "a student goes first in adaptive mode, which needs the rule `mean` or `weighted` and "

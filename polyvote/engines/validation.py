@@ -92,7 +92,7 @@ def measure_parity(manifest: Manifest, expected: Probabilities, found: Probabili
     # In full: the least change can make adaptive mode run one member more, in any precision.
     before, after = (manifest.fuse(each, mode="full") for each in (expected, found))
     parity = Parity.between(before, after, (expected, found))
-    if not manifest.has_student:
+    if not (manifest.has_student and manifest.early_exit) or manifest.operating_point:
         return parity
     # A student has no say in full mode, so it is also judged on the images that it answers alone.
     if not (alone := manifest.early_exit_rule.stops(expected[0], voters=1)).any():

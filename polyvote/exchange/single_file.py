@@ -19,7 +19,7 @@ _MOST_BYTES = 2_100_000_000  # of one protobuf message, with room for the graph
 
 
 def merge(bundle: Bundle) -> onnx.ModelProto:
-    manifest = bundle.manifest
+    manifest = bundle.manifest.without_student()
     paths = [bundle.files[member.sha256] for member in manifest.members]
     if (rule := manifest.fusion.rule) not in _RULES:
         raise InvalidInputError(

@@ -61,7 +61,7 @@ def fit_version(
         _calibrate(manifest, parts, *each)
         for each in dict.fromkeys(
             [(calibrated_as(rule), mode), (manifest.adaptive_rule, "adaptive")]
-            + [(calibrated_as(other), "full") for other in RULES]
+            + [(calibrated_as(other), "full") for other in ([rule] if student else RULES)]
         )
     )
     calibrations = {"calibration": calibration, "other_calibrations": tuple(others)}

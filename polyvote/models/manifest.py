@@ -184,6 +184,8 @@ class Manifest(Record):
                 f"this version has an operating point for {self.operating_point.label!r}, which "
                 f"holds only for the fusion rule `{self.fusion.rule}` in full mode"
             )
+        if self.has_student and rule not in (None, self.fusion.rule):
+            raise InvalidInputError("this version has a student, so its only rule is `weighted`")
         if self.fusion.choose(rule) == self.adaptive_rule:
             return mode or self.mode
         if mode == "adaptive":
@@ -244,7 +246,10 @@ class Manifest(Record):
     @property
     def unrecorded_members(self) -> int:
         """How many do not say what they learned from."""
-        return sum(member.learned_from is None for member in self.members)
+        return sum(
+            member.learned_from is None or "unrecorded_teachers" in (member.details or {})
+            for member in self.members
+        )
 
     @property
     def fitted(self) -> bool:
@@ -266,6 +271,14 @@ class Manifest(Record):
         return (
             len(self.members) > 1 and self.members[0].is_student and self.fusion.rule == "weighted"
         )
+
+    def without_student(self) -> Self:
+        """For full mode only, in which a student has no say."""
+        if not (self.has_student and self.fusion.weights):
+            return self
+        fusion = Fusion(rule="weighted", weights=self.fusion.weights[1:])
+        changes = {"members": self.members[1:], "fusion": fusion, "early_exit": None}
+        return self.model_copy(update=changes | {"detector": None})
 
     @property
     def first_voter(self) -> int:

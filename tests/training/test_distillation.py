@@ -1,6 +1,7 @@
 import shutil
 
 import numpy as np
+import onnxruntime
 import pytest
 
 from polyvote.common.files import hash_file
@@ -34,6 +35,7 @@ def test_a_student_answers_easy_images_and_leaves_the_rest_to_the_ensemble(cli, 
         write_colours(data / split, count, seed)
     for split in ("val", "test"):
         shutil.copy(next((data / split / "red").iterdir()), extra / f"{split}.png")
+    write_colours(extra / "Test", 1, seed=4)
     printed = cli("optimize", "colours", "--data", data, "--distill", "--unlabelled", extra, *QUICK)
     made = printed.json()["new_version"]
     assert (made["mode"], made["early_exit"]["order"][0]) == ("adaptive", 0)
@@ -42,9 +44,9 @@ def test_a_student_answers_easy_images_and_leaves_the_rest_to_the_ensemble(cli, 
     bundle = registry.resolve(Reference("colours", 2)).bundle
     learned = set(bundle.files[bundle.manifest.members[0].learned_from].read_text().split())
     seen = [*(data / "train").rglob("*.png"), *extra.glob("*/*.png")]
-    assert {hash_file(path) for path in [*data.rglob("*.png"), *seen]} & learned == set(
-        map(hash_file, seen)
-    )
+    assert {
+        hash_file(path) for path in [*data.rglob("*.png"), *extra.rglob("*.png")]
+    } & learned == set(map(hash_file, seen))
 
     before, adaptive = (answers(cli, f"colours@{n}", data / "test") for n in (1, 2))
     full = answers(cli, "colours@2", data / "test", "--mode", "full", "--no-calibrate")
@@ -53,7 +55,11 @@ def test_a_student_answers_easy_images_and_leaves_the_rest_to_the_ensemble(cli, 
     assert sum(old["label"] != new["label"] for old, new in zip(before, adaptive, strict=True)) <= 1
     assert 10 < sum(len(each["votes"]) == 1 for each in adaptive) < 90
     again = cli("optimize", "colours@2", "--data", data, "--distill", *QUICK, fails=True)
-    assert "distil colours@1" in again.err
+    assert "start from colours@1" in again.err
+    refusal = cli("predict", "colours@2", data / "test", *REFERENCE, "--fusion", "mean", fails=True)
+    assert "has a student" in refusal.err
+    cli("export", "colours@2", "--single-file", "-o", file := tmp_path / "one.onnx")
+    assert [each.shape[1] for each in onnxruntime.InferenceSession(file).get_inputs()] == [16]
 
 
 def test_a_student_alone_is_held_to_what_its_teachers_learned(cli, train, data, tmp_path):

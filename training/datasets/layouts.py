@@ -60,7 +60,7 @@ def list_tables_in(folder: Path, options: ListOptions, *, archived: bool) -> Lis
     splits = {
         each: _standard_listing(each, options) for each in folders if _name(each) in SPLIT_NAMES
     }
-    if found := [_with_splits(listing, folder) for listing in splits.values() if listing]:
+    if found := [_all_of(listing, each) for each, listing in splits.items() if listing]:
         bare = [each for each, listing in splits.items() if not listing]
         remarks = [remark for each in found for remark in each.remarks]
         remarks += [f"Left out {some(bare)}, which has no table of labels."] * bool(bare)
@@ -106,6 +106,11 @@ def _only_listing(folder: Path, options: ListOptions, *, required: bool) -> List
 def _from(table: Path, options: ListOptions, *, one_hot: bool) -> Listing:
     listing = list_table(table, options, one_hot=one_hot)
     return replace(listing, remarks=(f"Took the labels from {table}.", *listing.remarks))
+
+
+def _all_of(listing: Listing, folder: Path) -> Listing:
+    split = SPLIT_NAMES[_name(folder)]
+    return replace(listing, samples=tuple(replace(s, split=split) for s in listing.samples))
 
 
 def _with_splits(listing: Listing, root: Path) -> Listing:
