@@ -126,7 +126,8 @@ def test_each_service_runs_its_own_extras_and_not_as_root(device, name):
     target = service["build"]["target"]
     built = instructions(target)
     extras = re.findall(r"^RUN .*install-extras (.+)", built, re.M)[-1].split()
-    assert set(extras) == {device} | ({"train"} & {name})
+    extras += re.search(r"^pip install \$\(printf .*' (.+) \"\$@\"\)$", built, re.M)[1].split()
+    assert set(extras) == {device, "postgres", "s3"} | ({"train"} & {name})
     assert re.findall(r"^USER (.+)", built, re.M)[-1] == "1000:1000"
     assert service["image"] == f"polyvote:{target}"
 

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from polyvote.common.arrays import Pixels
-from polyvote.ensembling.fusion import Weights, weigh_by_loss
+from polyvote.ensembling.fusion import MEANS, Weights, weigh_by_loss
 from polyvote.models.detector import is_blank
 from polyvote.models.features import count_features
 from polyvote.models.fitting import LabelledOutputs, fit_version
@@ -24,8 +24,6 @@ from polyvote.training.trainer import Trainer
 
 Trained = Mapping[NetworkSpec, TrainedNetwork]
 
-_MEANS = "mean", "weighted"
-
 
 def assemble(
     name: str, trained: Trained, rule: str, record: TrainingRecord, trainer: Trainer
@@ -37,7 +35,7 @@ def assemble(
         name=name, labels=dataset.labels, members=tuple(members.values()), training=record
     )
     parts, weights = gather_answers(list(voters.values()), data)
-    if rule not in _MEANS:  # which alone can do without the votes of the fine-tuned members
+    if rule not in MEANS:  # which alone can do without the votes of the fine-tuned members
         parts = {name: part for name, part in parts.items() if name in HELD_OUT}
     manifest = fit_version(bare, parts, rule, weights=weights)
 

@@ -1,23 +1,16 @@
 """Gives a finished version a detector of unfamiliar images, from its held-out images."""
 
 import math
-from contextlib import closing
-from itertools import batched
 from typing import cast
 
 import numpy as np
 
 from polyvote.common.arrays import Floats
-from polyvote.common.concurrency import map_ahead
-from polyvote.common.machine import usable_cores
-from polyvote.engines import Plan
-from polyvote.engines.pool import MemberPool
-from polyvote.images.inputs import read_file
 from polyvote.models import detector
 from polyvote.models.features import count_features
-from polyvote.models.manifest import Bundle, Manifest, Member
+from polyvote.models.manifest import Bundle, Member
 from polyvote.training.datasets.folds import related
-from polyvote.training.holdout import RefitData
+from polyvote.training.holdout import RefitData, run_alone
 from polyvote.training.progress import Progress
 
 
@@ -31,13 +24,10 @@ def fit_detector(
         return None
     samples = [image.sample for part in held_out.images.values() for image in part]
     samples = samples[:: math.ceil(len(samples) / detector.MAX_IMAGES)]
-    alone = Bundle(Manifest.of(old.manifest.name, [member]), old.files)
-    plan, rows = Plan.reference(cores=usable_cores(), members=usable_cores()), []
-    with closing(MemberPool(alone, plan, features_of=0)) as pool:
-        images = map_ahead(lambda s: (member.preprocessing.decode(read_file(s.path)),), samples)
-        for batch in batched(images, pool.batch_size, strict=False):
-            rows += list(cast(Floats, pool.run(batch).features))
-            progress.update("Learning what is familiar", len(rows), len(samples))
+    rows = []
+    for outputs in run_alone(member, old.files[member.sha256], samples, features=True):
+        rows += list(cast(Floats, outputs.features))
+        progress.update("Learning what is familiar", len(rows), len(samples))
     fitted = detector.Detector.fit(np.array(rows), related(samples))
     return fitted.to_bytes() if fitted else None
 

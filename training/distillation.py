@@ -17,18 +17,15 @@ from polyvote.common.arrays import Indices, Pixels, Probabilities
 from polyvote.common.concurrency import map_ahead
 from polyvote.common.errors import DataError, ImageError
 from polyvote.common.files import hash_bytes, hash_file, hash_pixels
-from polyvote.common.machine import usable_cores
 from polyvote.common.options import Device
 from polyvote.common.records import distinct_names
-from polyvote.engines import Plan
-from polyvote.engines.pool import MemberPool
 from polyvote.exchange.conventions import Embedded
 from polyvote.images import Reading
 from polyvote.images.inputs import as_png, read_file
 from polyvote.images.near_duplicates import HashIndex, perceptual_hash, thumbnail
 from polyvote.images.preprocessing import Preprocessing
 from polyvote.inference.ensemble import Ensemble
-from polyvote.models.manifest import Bundle, Manifest, Member
+from polyvote.models.manifest import Manifest, Member
 from polyvote.models.provenance import Provenance, Used, answer_list, hash_list
 from polyvote.training.augmentations import augment, for_fine_tuning
 from polyvote.training.data_loaders import DataLoader
@@ -38,7 +35,7 @@ from polyvote.training.datasets.decoding import PixelCache
 from polyvote.training.datasets.samples import SPLIT_NAMES, clean_name
 from polyvote.training.export import check_export, export_onnx
 from polyvote.training.hardware import set_up_hardware
-from polyvote.training.holdout import RefitData
+from polyvote.training.holdout import RefitData, run_alone
 from polyvote.training.loop import Duration, centred_head, fit, predict
 from polyvote.training.networks import Backbones
 from polyvote.training.networks.pooling import PooledNetwork, Pooling, find_stages
@@ -64,14 +61,13 @@ class Student:
 
 @dataclass
 class _Cached:
-    """Some of the images in a cache."""
+    """The first images in a cache, one for each target."""
 
     cache: PixelCache
-    slots: Indices
     targets: Any
 
     def pixels(self, indices: Indices, epoch: int = 0) -> Pixels:
-        return self.cache.read(self.slots[indices].tolist())
+        return self.cache.read(indices.tolist())
 
 
 @dataclass
@@ -123,7 +119,7 @@ def distil(
             views.append(preprocessing.resize(pixels))
             answers.append(answer)
         targets = np.array(answers, np.float32)
-        plain = _Cached(views, np.arange(len(targets)), targets.argmax(axis=1))
+        plain = _Cached(views, targets.argmax(axis=1))
         varied = augment(plain, for_fine_tuning("auto", True, plain), seed=0)
         loader = DataLoader(_WithAnswers(varied, targets), preprocessing, hardware.device)
         duration = Duration(_MOST_EPOCHS, max(1, deadline - time.monotonic()))
@@ -133,10 +129,10 @@ def distil(
 
         with centred_head(network):
             result = fit(network, loader, loader, settings, hardware, duration, 0, on_step)
-        probes = _Cached(views, np.arange(2), np.zeros(2, np.int64))
+        probes = _Cached(views, np.zeros(2, np.int64))
         network = _with_every_stage(network.cpu(), options.size)
         expected = predict(network, DataLoader(probes, preprocessing, "cpu"), settings)
-        files = [as_png(each) for each in probes.pixels(probes.slots)]
+        files = [as_png(each) for each in views.read([0, 1])]
 
     described = Embedded(labels=manifest.labels, preprocessing=preprocessing)
     export_onnx(network, described, path := folder / "student.onnx")
@@ -240,7 +236,7 @@ def _teach(
 
     def views() -> Iterator[Pixels]:
         yield from (cache.read([n])[0] for n in slots[labels < 0].tolist())
-        varied = augment(_Cached(cache, slots, labels), "auto", seed=0)
+        varied = augment(_Cached(cache, labels), "auto", seed=0)
         for view in range(1, _MOST_VIEWS):
             yield from (varied.pixels(n[None], view)[0].astype(np.uint8) for n in slots)
 
@@ -277,17 +273,12 @@ def _with_records(
 ) -> Student:
     """Scores the export on the held-out images, and lists what it and its teachers learned from."""
     files = {member.sha256: path}
-    plan = Plan.reference(cores=usable_cores(), members=usable_cores())
-    alone = Bundle(Manifest.of("student", [member]), files)
     answers, out_of_fold = {}, dict[str, Probabilities]()
-    with closing(MemberPool(alone, plan)) as pool:
-        for part, images in held_out.images.items():
-            paths = (image.sample.path for image in images)
-            decoded = map_ahead(lambda path: (member.preprocessing.decode(read_file(path)),), paths)
-            batches = batched(decoded, pool.batch_size, strict=False)
-            answers[part] = np.concatenate([pool.run(each).probabilities[0] for each in batches])
-            rows = zip((image.file_hash for image in images), answers[part], strict=True)
-            out_of_fold |= {key: row for key, row in rows if key in known.hashes}
+    for part, images in held_out.images.items():
+        outputs = run_alone(member, path, [image.sample for image in images])
+        answers[part] = np.concatenate([each.probabilities[0] for each in outputs])
+        rows = zip((image.file_hash for image in images), answers[part], strict=True)
+        out_of_fold |= {key: row for key, row in rows if key in known.hashes}
 
     def store(content: bytes) -> str:
         digest = hash_bytes(content)

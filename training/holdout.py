@@ -2,9 +2,11 @@
 
 import random
 from collections import Counter, defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import batched
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +15,10 @@ from polyvote.common.arrays import Pixels, Probabilities
 from polyvote.common.concurrency import map_ahead
 from polyvote.common.errors import DataError, ImageError
 from polyvote.common.files import hash_bytes, hash_pixels
+from polyvote.common.machine import usable_cores
 from polyvote.common.options import PredictOptions
+from polyvote.engines import Plan
+from polyvote.engines.pool import MemberPool, Outputs
 from polyvote.evaluation.scoring import NEAR_DUPLICATE, Scores, score
 from polyvote.images.inputs import read_file
 from polyvote.images.near_duplicates import thumbnail
@@ -22,7 +27,7 @@ from polyvote.inference.ensemble import Ensemble
 from polyvote.inference.replies import Failure
 from polyvote.models.fitting import LabelledOutputs
 from polyvote.models.gate import unlearned_views
-from polyvote.models.manifest import Bundle, Manifest
+from polyvote.models.manifest import Bundle, Manifest, Member
 from polyvote.models.provenance import Provenance, Used
 from polyvote.registry import Registry
 from polyvote.training.datasets import ListOptions, Sample, list_samples
@@ -273,6 +278,17 @@ def gather_refit_data(
         others=[sample for sample in listed if not (sample.held_out or sample in scored)],
         tested=tested,
     )
+
+
+def run_alone(
+    member: Member, path: Path, samples: Sequence[Sample], *, features: bool = False
+) -> Iterator[Outputs]:
+    """One member, whose file is at `path`, in float32 and a batch at a time."""
+    alone = Bundle(Manifest.of("alone", [member]), {member.sha256: path})
+    plan = Plan.reference(cores=usable_cores(), members=usable_cores())
+    with closing(MemberPool(alone, plan, features_of=0 if features else None)) as pool:
+        images = map_ahead(lambda s: (member.preprocessing.decode(read_file(s.path)),), samples)
+        yield from map(pool.run, batched(images, pool.batch_size, strict=False))
 
 
 def _as_used(ensemble: Ensemble, samples: Sequence[Sample], progress: Progress) -> Used:

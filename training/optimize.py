@@ -12,6 +12,7 @@ from polyvote.common.errors import InvalidInputError
 from polyvote.common.options import EngineOptions
 from polyvote.common.records import LIVE, Record, Reference
 from polyvote.ensembling.calibration import MOST_CHECK_IMAGES
+from polyvote.ensembling.fusion import MEANS
 from polyvote.ensembling.operating_point import Sensitivity
 from polyvote.evaluation.pruning import Size, members_to_keep, rank_sizes
 from polyvote.evaluation.scoring import match_labels
@@ -33,8 +34,6 @@ from polyvote.training.quantising import attach_int8
 
 if TYPE_CHECKING:
     from polyvote.training.distillation import Student
-
-_MEANS = "mean", "weighted"
 
 
 class OptimizeResult(Record):
@@ -132,7 +131,7 @@ def _check_student(source: Manifest, wanted: OptimizeOptions) -> None:
         return
     if pruning:
         raise InvalidInputError("prune first, and then distil the version that this makes")
-    if not wanted.student.alone and (wanted.sensitivity or source.fusion.rule not in _MEANS):
+    if not wanted.student.alone and (wanted.sensitivity or source.fusion.rule not in MEANS):
         raise InvalidInputError(
             "a student goes first in adaptive mode, which needs the rule `mean` or `weighted` and "
             "no operating point; pass --student-only"

@@ -89,6 +89,8 @@ RULES = {
     "irv": Rule(winners=lambda members, _: runoff(members)),
     "stv": Rule(winners=lambda members, _: runoff(members)),
 }
+MEANS = "mean", "weighted"
+"""The rules that can do without some members' votes."""
 
 
 def calibrated_as(rule: str) -> str:
