@@ -1,10 +1,11 @@
-"""The admin token and the API key: given by the user, or generated once and kept in the home."""
+"""The two tokens and the API key: given by the user, or generated once and kept in the home."""
 
 import ipaddress
 import logging
 import secrets
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 from filelock import FileLock
 
@@ -14,10 +15,13 @@ from polyvote.common.files import atomic_write
 
 logger = logging.getLogger(__name__)
 
+Role = Literal["admin", "feedback", "api_key"]
+
 
 @dataclass(frozen=True)
 class Credentials:
     admin_token: str
+    feedback_token: str
     api_key: str | None
     local_only: bool
     """Nothing but its address guards the server, so it answers this machine's names only."""
@@ -27,12 +31,20 @@ def credentials_for(settings: ServerSettings, home: Path) -> Credentials:
     api_key = settings.api_key or None
     if not (api_key or settings.public or is_loopback(settings.host)):
         api_key = generated_secret(home, "api_key")
+    return Credentials(
+        settings.admin_token or _token(home, "admin_token", "every change"),
+        settings.feedback_token or _token(home, "feedback_token", "a colleague's feedback"),
+        api_key,
+        local_only=not (api_key or settings.public),
+    )
+
+
+def _token(home: Path, name: str, guarded: str) -> str:
     try:
-        admin_token = settings.admin_token or generated_secret(home, "admin_token")
+        return generated_secret(home, name)
     except StorageError as error:
-        logger.warning("every change will be refused, since there is %s", error)
-        admin_token = _new_secret()
-    return Credentials(admin_token, api_key, local_only=not (api_key or settings.public))
+        logger.warning("%s will be refused, since there is %s", guarded, error)
+        return _new_secret()
 
 
 def generated_secret(home: Path, name: str) -> str:

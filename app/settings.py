@@ -50,6 +50,7 @@ class ServerSettings:
     public: bool = setting(False, "Answer anyone without an API key, at any address or name.")
     api_key: str | None = setting(None, "Guards reads and predictions.")
     admin_token: str | None = setting(None, "Guards changes. Generated if left out.")
+    feedback_token: str | None = setting(None, "For sending feedback. Generated if left out.")
     cors_origin: list[str] | None = setting(
         None, "A site whose pages may call the server, as https://app.example. Once for each."
     )
@@ -85,6 +86,22 @@ class Limits:
         "For loaded versions and explanations.",
         min=1,
         show_default="70% of what the process may use",
+    )
+
+
+@dataclass(frozen=True)
+class Monitoring:
+    review_queue: int = setting(
+        0,
+        "Keep this many of each ensemble's latest images that need review. 0 keeps none.",
+        min=0,
+        max=10_000,
+    )
+    max_feedback_mb: int = setting(
+        4096, "For each ensemble's feedback, and as much again for its review queue.", min=1
+    )
+    shadow_share: float = setting(
+        0.25, "The share of live traffic that NAME@shadow answers too.", min=0, max=1
     )
 
 

@@ -17,6 +17,7 @@ from pydantic import BaseModel
 import polyvote
 from polyvote.app.cli import cli
 from polyvote.app.server.application import create_app
+from polyvote.app.server.middleware import needed_role
 from polyvote.app.settings import Home, ServerSettings
 
 FOLDER = Path(__file__).with_name("reference")
@@ -193,8 +194,8 @@ def http_page() -> Iterator[str]:
         for method, operation in operations.items():
             yield f"## {method.upper()} {path}"
             yield operation.get("description") or f"{operation['summary'].capitalize()}."
-            if method != "get" and path != "/predict":
-                yield "It needs the admin token."
+            if (role := needed_role(method.upper(), path)) != "api_key":
+                yield f"It needs the {role} token."
             query = [each for each in operation.get("parameters", []) if each["in"] == "query"]
             yield _fields("Query", {each["name"]: each["schema"] | each for each in query})
             for media, body in operation.get("requestBody", {}).get("content", {}).items():

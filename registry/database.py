@@ -28,7 +28,7 @@ from polyvote.common.errors import InvalidInputError, StorageError
 
 MIGRATIONS = Path(__file__).parent / "migrations"
 # Known here so that opening a current registry does not import Alembic.
-SCHEMA_REVISION = "0004"
+SCHEMA_REVISION = "0005"
 
 _BUSY_TIMEOUT_S = 60
 # A host that has gone silent must not hang a caller for the quarter of an hour that TCP allows.

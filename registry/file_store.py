@@ -6,7 +6,7 @@ import hashlib
 import re
 import shutil
 from collections.abc import Iterable, Iterator, Set
-from io import BufferedIOBase
+from io import BufferedIOBase, BytesIO
 from pathlib import Path
 from typing import Any
 
@@ -137,6 +137,12 @@ class FileStore:
                 self._write(original, digest, f"the file {source.name}")
         if self._mirror:
             self._mirror.put(self.path(digest), digest)
+
+    def put_bytes(self, content: bytes, digest: str) -> None:
+        if not self._has(digest):
+            self.mark_for_gc([digest])
+            self._write(BytesIO(content), digest, "the file")
+        self.put(self.path(digest), digest)
 
     def needs_fetch(self, digest: str) -> bool:
         """Whether there is a remote store to ask, and no good copy here."""

@@ -15,12 +15,14 @@ from polyvote.models.manifest import Bundle, Manifest, Member
 from polyvote.models.variants import Variant
 from polyvote.registry import queries, work_folders
 from polyvote.registry.database import Database, Postgres, Sqlite, storage_errors
+from polyvote.registry.feedback import FeedbackStore
 from polyvote.registry.queries import EnsembleEntry
 from polyvote.registry.storage import NOT_SHARED, Sharing, Storage
 from polyvote.registry.tables import (
     AliasRow,
     ComparisonRow,
     EnsembleRow,
+    FeedbackRow,
     MemberRow,
     PlacementRow,
     VersionRow,
@@ -51,6 +53,9 @@ class Registry:
             backend = Postgres(url) if url else Sqlite(home / "registry.db")
         self._database = Database(backend)
         self._storage = Storage(home, self._database, sharing)
+        self.feedback = FeedbackStore(self._database, self._storage)
+        self.keeps_images_local = bool(url and not (sharing.store_url and sharing.share_probes))
+        """Whether other machines use the registry, but never get this one's private images."""
         self.prune_cache()
         work_folders.remove_abandoned_scratch(home)
         self._storage.ensure_reserve()
@@ -166,7 +171,7 @@ class Registry:
     def delete(self, name: str, number: int | None = None, *, force: bool = False) -> None:
         """Delete one version, or all of a name, and the files that nothing else uses.
 
-        All of a name includes its abandoned runs, which may be all that it has.
+        All of a name includes its feedback, and its abandoned runs, which may be all that it has.
         """
         if number is not None or name in self.names() or not self._remove_runs(name):
             self._delete_versions(name, number, force)
@@ -192,10 +197,15 @@ class Registry:
             for version in versions:
                 self._storage.mark_version_for_gc(session, version)
                 session.delete(version)
+            if number is None:
+                for row in session.scalars(select(FeedbackRow).filter_by(ensemble_id=ensemble.id)):
+                    self._storage.delete_feedback(session, row)
             session.flush()
             if number is None:
                 session.delete(ensemble)
-            elif chosen == numbers:  # only the count of versions outlives the last one
+            elif (
+                chosen == numbers
+            ):  # only the feedback and the count of versions outlive the last one
                 session.execute(delete(PlacementRow).filter_by(ensemble_id=ensemble.id))
             unused = MemberRow.id.not_in(select(memberships.c.member_id))
             session.execute(delete(MemberRow).where(unused, ~MemberRow.standalone))

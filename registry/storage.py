@@ -24,7 +24,7 @@ from polyvote.models.variants import Variant
 from polyvote.registry import queries
 from polyvote.registry.database import Database, storage_errors
 from polyvote.registry.file_store import FileStore, RemoteStore
-from polyvote.registry.tables import DeletedProbesRow, VariantRow, VersionRow
+from polyvote.registry.tables import DeletedProbesRow, FeedbackRow, VariantRow, VersionRow
 
 
 @dataclass(frozen=True)
@@ -122,6 +122,21 @@ class Storage:
             if store is self.files or files[digest].is_file():
                 store.put(files[digest], digest)
 
+    def put_private(self, content: bytes, digest: str) -> None:
+        self._probes.put_bytes(content, digest)
+
+    def private_file(self, digest: str) -> Path | None:
+        """None unless it is on this machine, or can be brought here."""
+        if self._probes.needs_fetch(digest):
+            missing = contextlib.suppress(DamagedFileError)
+            with missing, storage_errors(self._home), FileLock(self._lock):
+                self._probes.fetch(digest)
+        return path if (path := self._probes.path(digest)).is_file() else None
+
+    def delete_feedback(self, session: Session, row: FeedbackRow) -> None:
+        self._mark_probes_for_gc(session, row.digest)
+        session.delete(row)
+
     def mark_version_for_gc(self, session: Session, version: VersionRow) -> None:
         members = map(queries.read_member, version.members)
         self.files.mark_for_gc(digest for member in members for digest in member.digests)
@@ -209,6 +224,7 @@ class Storage:
                 queries.own_files(text) for text in session.scalars(select(VersionRow.manifest))
             ]
             private = [*session.scalars(select(VersionRow.probes)), *(v.probes for v in variants)]
+            private += session.scalars(select(FeedbackRow.digest))
         used |= {digest for shared, _ in lists for digest in shared}
         private += [groups for _, groups in lists]
         return used | {digest for digest in private if digest and probes}

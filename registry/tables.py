@@ -129,3 +129,16 @@ class PlacementRow(Base):
     ensemble_id: Mapped[int] = mapped_column(_owner("ensembles.id"), primary_key=True)
     file_hash: Mapped[str] = mapped_column(String(64), primary_key=True)
     part: Mapped[str] = mapped_column(String(16))
+
+
+class FeedbackRow(Base):
+    __tablename__ = "feedback"
+
+    ensemble_id: Mapped[int] = mapped_column(_owner("ensembles.id"), primary_key=True)
+    digest: Mapped[str] = mapped_column(String(64), primary_key=True)
+    label: Mapped[str | None] = mapped_column(Text)
+    """None in the review queue."""
+    size_bytes: Mapped[int]
+    received_at: Mapped[datetime]
+    """In UTC."""
+    description: Mapped[str] = mapped_column(Text)

@@ -14,8 +14,8 @@ from polyvote.models.features import count_features
 from polyvote.models.fitting import LabelledOutputs, fit_version
 from polyvote.models.gate import choose_probes, save_probes, unlearned_views
 from polyvote.models.manifest import Bundle, Manifest, TrainingRecord
-from polyvote.models.provenance import Provenance
-from polyvote.training.checkpoints import TrainedNetwork
+from polyvote.models.provenance import Provenance, Used
+from polyvote.training.checkpoints import Checkpoints, TrainedNetwork
 from polyvote.training.datasets.folds import NOT_LEARNED
 from polyvote.training.datasets.splits import SET_ASIDE, Part
 from polyvote.training.datasets.training_data import HELD_OUT, TrainingData
@@ -26,10 +26,16 @@ Trained = Mapping[NetworkSpec, TrainedNetwork]
 
 
 def assemble(
-    name: str, trained: Trained, rule: str, record: TrainingRecord, trainer: Trainer
+    name: str,
+    voters: Mapping[str, TrainedNetwork],
+    rule: str,
+    record: TrainingRecord,
+    data: TrainingData,
+    checkpoints: Checkpoints,
+    learned_before: Used,
 ) -> Bundle:
-    data, checkpoints, dataset = trainer.data, trainer.checkpoints, trainer.data.dataset
-    voters = {trainer.key(spec): network for spec, network in trained.items() if spec.votes}
+    """The `voters` are named by their keys in the `checkpoints`."""
+    dataset = data.dataset
     members = {key: each.summary.member for key, each in voters.items() if each.summary.member}
     bare = Manifest(
         name=name, labels=dataset.labels, members=tuple(members.values()), training=record
@@ -47,7 +53,7 @@ def assemble(
     learned = data.parts["train"]
     if any(member.out_of_fold for member in manifest.members):
         learned = np.flatnonzero(dataset.folds != NOT_LEARNED)
-    used = Provenance(dataset.used(learned), dataset.used(set_aside))
+    used = Provenance(dataset.used(learned) | learned_before, dataset.used(set_aside))
     bundle = used.record(Bundle(manifest, files, probes), checkpoints.folder)
     detector = list(voters.values())[manifest.first_voter].detector.tobytes()
     if detector and count_features(files[manifest.members[manifest.first_voter].sha256]):
@@ -115,14 +121,10 @@ def training_record(
         recipe=recipe.name,
         seed=seed,
         settings=settings | {"time_limit_s": time_limit_s},
-        data_fingerprint=trainer.data.dataset.fingerprint,
-        images={part: len(found) for part, found in trainer.data.parts.items()},
         device=trainer.hardware.device,
         precision=trainer.hardware.precision,
         seconds=round(seconds, 1),
-        grouped=trainer.data.dataset.is_grouped,
-        skipped_labels=trainer.data.dataset.skipped_labels,
-        skipped_files=trainer.data.dataset.skipped_files,
+        **trainer.data.facts(),
     )
 
 

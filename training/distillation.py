@@ -17,6 +17,7 @@ from polyvote.common.arrays import Indices, Pixels, Probabilities
 from polyvote.common.concurrency import map_ahead
 from polyvote.common.errors import DataError, ImageError
 from polyvote.common.files import hash_bytes, hash_file, hash_pixels
+from polyvote.common.labels import clean_name
 from polyvote.common.options import Device
 from polyvote.common.records import distinct_names
 from polyvote.exchange.conventions import Embedded
@@ -32,7 +33,7 @@ from polyvote.training.data_loaders import DataLoader
 from polyvote.training.datasets import ImageSet, Sample, find_images
 from polyvote.training.datasets.dataset import Levels
 from polyvote.training.datasets.decoding import PixelCache
-from polyvote.training.datasets.samples import SPLIT_NAMES, clean_name
+from polyvote.training.datasets.samples import SPLIT_NAMES
 from polyvote.training.export import check_export, export_onnx
 from polyvote.training.hardware import set_up_hardware
 from polyvote.training.holdout import RefitData, run_alone

@@ -1,27 +1,31 @@
 """From labelled files to a registered version: plan, load, train, fit, register."""
 
+import contextlib
 import dataclasses
 import math
 import time
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import cast
 
 from polyvote.common.arrays import Pixels
-from polyvote.common.errors import TrainingError
+from polyvote.common.errors import NotFoundError, TrainingError
 from polyvote.common.files import hash_bytes
-from polyvote.common.records import LIVE, check_name
+from polyvote.common.records import Reference, check_name
 from polyvote.engines import REFERENCE
 from polyvote.images import Reading
 from polyvote.models.gate import MIN_ORIGINALS
-from polyvote.models.manifest import Manifest
+from polyvote.models.manifest import Bundle, Manifest
+from polyvote.models.provenance import Used
 from polyvote.registry import Registry, storage_errors
 from polyvote.training.assembly import assemble, probe_images, repeating_flags, training_record
 from polyvote.training.checkpoints import Checkpoints, TrainedNetwork, open_checkpoints
-from polyvote.training.datasets import AS_FOUND, Listing, ListOptions, Part, list_samples
+from polyvote.training.datasets import AS_FOUND, Listing, ListOptions, Part, Sample, list_samples
+from polyvote.training.datasets.corrections import with_feedback
 from polyvote.training.datasets.decoding import usual_side
 from polyvote.training.datasets.splits import SET_ASIDE
-from polyvote.training.datasets.training_data import load_training_data
+from polyvote.training.datasets.training_data import TrainingData, load_training_data
 from polyvote.training.hardware import limited_cores
 from polyvote.training.networks import Backbones
 from polyvote.training.progress import Progress
@@ -33,6 +37,8 @@ from polyvote.training.scheduling.executor import Executor, Resources
 from polyvote.training.scheduling.mix import MixPlanner
 from polyvote.training.scheduling.scheduler import open_executor, train_mix, train_networks
 from polyvote.training.trainer import Trainer
+from polyvote.training.warm_start import WarmStart
+from polyvote.training.wording import count
 
 _INT8_SHARE = 0.1  # of a time limit, at most
 
@@ -49,6 +55,10 @@ class Job:
     resources: Resources = field(default_factory=Resources)
     skip_bad: bool = False
     listing: ListOptions = AS_FOUND
+    feedback: bool = True
+    new_labels: tuple[str, ...] = ()
+    """Classes that feedback may add to the data set's."""
+    warm_start: bool = False
     promote: bool = False
     int8: bool = True
     time_limit_s: float | None = None
@@ -74,16 +84,97 @@ class Plan:
 
 
 def train(job: Job, registry: Registry, progress: Progress) -> Manifest:
-    with limited_cores(job.resources.cores):
-        return _train(job, registry, progress)
-
-
-def _train(job: Job, registry: Registry, progress: Progress) -> Manifest:
     # Whatever can be found wanting is looked at before the hours of training, not after.
     check_name(job.name)
     REFERENCE.precisions()
     listing = list_samples(job.data, job.listing)
     registry.check_store()
+    if job.feedback:
+        listing = _with_feedback(job, listing, registry, progress)
+    with limited_cores(job.resources.cores):
+        manifest, probes = (_refit if job.warm_start else _train)(job, listing, registry, progress)
+        if job.promote and not manifest.guesses:
+            _require_no_regression(manifest, registry)
+        if probes and not manifest.guesses:
+            _add_int8(job, manifest, probes, registry, progress)
+    # Only now, or a running server would load the version without int8.
+    if job.promote:
+        registry.promote(manifest)
+    return manifest
+
+
+def _with_feedback(job: Job, listing: Listing, registry: Registry, progress: Progress) -> Listing:
+    if not (entries := registry.feedback.entries(job.name)):
+        return listing
+    files = ((registry.feedback.file(each), str(each.label)) for each in entries)
+    sent = [Sample(path, label) for path, label in files if path]
+    if missing := len(entries) - len(sent):
+        progress.note(
+            f"Left out {count(missing, 'feedback image')} that only another machine has; they "
+            "reach this one only with --share-probes."
+        )
+    live = _live(registry, job.name)
+    earlier = live.training.feedback_labels if live and live.training else ()
+    return with_feedback(listing, sent, {*job.new_labels, *earlier})
+
+
+def _refit(
+    job: Job, listing: Listing, registry: Registry, progress: Progress
+) -> tuple[Manifest, list[Pixels]]:
+    """As `_train`, but it only gives the live version's members new heads."""
+    stored = registry.resolve(Reference(job.name)).bundle
+    start = WarmStart(stored)
+    with (
+        registry.scratch() as scratch,
+        load_training_data(
+            listing,
+            start.sizes,
+            progress,
+            reading=start.reading,
+            skip_bad=job.skip_bad,
+            scratch=registry.home,
+            known=cast(dict[str, Part], registry.placements(job.name)),
+        ) as data,
+    ):
+        progress.note(data.summary())
+        start.require_no_leak(data)
+        progress.note(f"Starting from {start.manifest.reference}. {data.folds_summary()}")
+        checkpoints, members, voters = Checkpoints(scratch), start.manifest.members, {}
+        for number, member in enumerate(members):
+
+            def on_step(share: float, done: int = number) -> None:
+                progress.update(
+                    "Fitting new heads", round(100 * (done + share)), 100 * len(members)
+                )
+
+            voters[member.name] = start.refit(member, data, checkpoints, registry.home, on_step)
+        record, rule = (
+            start.record(data, time.monotonic() - job.started),
+            start.manifest.fusion.rule,
+        )
+        earlier = start.provenance.learned if start.is_fine_tuned else Used()
+        bundle = assemble(job.name, voters, rule, record, data, checkpoints, earlier)
+        int8 = job.int8 and "int8" in stored.variants
+        return _register(bundle, voters, data, registry, int8=int8)
+
+
+def _register(
+    bundle: Bundle,
+    voters: Mapping[str, TrainedNetwork],
+    data: TrainingData,
+    registry: Registry,
+    *,
+    int8: bool,
+) -> tuple[Manifest, list[Pixels]]:
+    """The version, and the tuning and check images that its `int8` variant needs, if any."""
+    probes = [probe_images(voters.values(), data, part) for part in SET_ASIDE if int8]
+    placements = dict(zip(data.dataset.file_hashes, data.dataset.parts, strict=True))
+    return registry.add_version(bundle, placements=placements), probes
+
+
+def _train(
+    job: Job, listing: Listing, registry: Registry, progress: Progress
+) -> tuple[Manifest, list[Pixels]]:
     requested = plan_networks(job.recipe, job.seed)
     backbones = Backbones(progress.note)
     if not (job.recipe.mix and job.seconds):  # whose weights are fetched as the plan has room
@@ -122,21 +213,11 @@ def _train(job: Job, registry: Registry, progress: Progress) -> Manifest:
             # 4. Fit the fusion, the calibration and early exit, and measure the result.
             seconds = time.monotonic() - job.started
             record = training_record(recipe, trained, trainer, job.seed, job.time_limit_s, seconds)
-            bundle = assemble(job.name, trained, recipe.fusion, record, trainer)
-            tuning, check = (probe_images(trained.values(), data, part) for part in SET_ASIDE)
+            voters = {trainer.key(spec): each for spec, each in trained.items() if spec.votes}
+            bundle = assemble(job.name, voters, recipe.fusion, record, data, checkpoints, Used())
 
-        # 5. Register.
-        placements = dict(zip(data.dataset.file_hashes, data.dataset.parts, strict=True))
-        manifest = registry.add_version(bundle, placements=placements)
-
-    if job.promote and not manifest.guesses:
-        _require_no_regression(manifest, registry)
-    if plan.int8 and not manifest.guesses:
-        _add_int8(job, manifest, tuning, check, registry, progress)
-    # Only now, or a running server would load the version without int8.
-    if job.promote:
-        registry.promote(manifest)
-    return manifest
+            # 5. Register.
+            return _register(bundle, voters, data, registry, int8=plan.int8)
 
 
 def _plan(
@@ -201,10 +282,15 @@ def _train_members(
     return recipe, trained
 
 
+def _live(registry: Registry, name: str) -> Manifest | None:
+    with contextlib.suppress(NotFoundError):
+        return registry.look_up(Reference(name)).bundle.manifest
+    return None
+
+
 def _require_no_regression(new: Manifest, registry: Registry) -> None:
     """A name keeps its splits, so its versions are checked on much the same images."""
-    entry = registry.describe(new.name)
-    live = next((each for each in entry.versions if each.version == entry.aliases.get(LIVE)), None)
+    live = _live(registry, new.name)
     if not (live and set(live.labels) == set(new.labels) and "check" in live.metrics):
         return
     ours, theirs = new.metrics["check"], live.metrics["check"]
@@ -220,11 +306,11 @@ def _require_no_regression(new: Manifest, registry: Registry) -> None:
 def _add_int8(
     job: Job,
     manifest: Manifest,
-    tuning: Pixels,
-    check: Pixels,
+    probes: list[Pixels],
     registry: Registry,
     progress: Progress,
 ) -> None:
+    tuning, check = probes
     deadline = job.started + (job.time_limit_s or math.inf) * (1 - _INT8_SHARE / 2)
     try:
         if variant := attach_int8(registry, [manifest], tuning, check, progress, deadline):

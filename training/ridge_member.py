@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from polyvote.common.arrays import Indices, Probabilities
+from polyvote.common.files import hash_bytes
 from polyvote.images.preprocessing import Preprocessing
 from polyvote.models.detector import Detector
 from polyvote.training.augmentations import augment
@@ -24,9 +25,9 @@ from polyvote.training.datasets.training_data import TrainingData
 from polyvote.training.feature_cache import FeatureCache
 from polyvote.training.hardware import Hardware, mixed_precision
 from polyvote.training.networks import Backbone
-from polyvote.training.networks.pooling import PooledNetwork, Pooling, find_stages
+from polyvote.training.networks.pooling import Pooling, find_stages
 from polyvote.training.recipes import NetworkSpec, Settings
-from polyvote.training.ridge_head import RidgeRegression
+from polyvote.training.ridge_head import RidgeHead, RidgeRegression
 
 _MIN_CLASS_IMAGES = 5  # to learn from, however short the time
 _CPU_BATCH_PIXELS = 8 * 224**2  # more falls out of the processor's cache
@@ -35,14 +36,13 @@ _CACHE_BYTES = 2 << 30
 
 
 class RidgeMember(NamedTuple):
-    network: PooledNetwork
+    head: RidgeHead
     answers: Probabilities
     """For each image of the data set, from a fit that did not learn it. Zeros if there is none."""
     strict_answers: Probabilities
     """The same, from fits that did not learn its look-alikes either."""
     learned: Indices
     views: float
-    penalty: float
     detector: Detector | None
 
 
@@ -50,7 +50,7 @@ class RidgeMember(NamedTuple):
 class FeaturePool:
     """Pools features, and keeps count of the work that no cache could spare it."""
 
-    network: nn.Module
+    extract: Callable[[Tensor], list[Tensor]]
     hardware: Hardware
     cache: FeatureCache | None
     name: str
@@ -67,30 +67,38 @@ class FeaturePool:
         hardware: Hardware,
         home: Path | None,
     ) -> Self:
-        """With a `home`, a frozen network's features are kept there for later runs."""
-        cache = None
-        if home and settings.is_frozen:
-            cache = FeatureCache(home / "cache" / "features.db", _CACHE_BYTES)
+        """With a `home`, the features are kept there for later runs."""
         name = frozen_name(settings, backbone, hardware)
+        name = hash_bytes(name.encode() if settings.is_frozen else _weights(network))
         if hardware.precision == "fp16":  # in which a ConvNeXt's largest features may overflow
             hardware = replace(hardware, precision="fp32")
-        return cls(network, hardware, cache, name)
+        network.eval().to(hardware.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        pooling = Pooling(find_stages(network))
 
-    def __post_init__(self) -> None:
-        self.network.eval().to(self.hardware.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-        self._pooling = Pooling(find_stages(self.network))
+        @torch.no_grad()
+        def extract(images: Tensor) -> list[Tensor]:
+            with mixed_precision(pooling, hardware):
+                _, parts = pooling(images.to(hardware.device, memory_format=torch.channels_last))
+            return [part.cpu() for part in parts]
+
+        return cls(extract, hardware, feature_cache(home) if home else None, name)
 
     def __call__(self, images: Tensor) -> list[Tensor]:
         return self.cache.through(self.name, images, self._run) if self.cache else self._run(images)
 
     def _run(self, images: Tensor) -> list[Tensor]:
-        started, device = time.monotonic(), self.hardware.device
-        with torch.no_grad(), mixed_precision(self._pooling, self.hardware):
-            _, parts = self._pooling(images.to(device, memory_format=torch.channels_last))
-            parts = [part.cpu() for part in parts]
+        started, parts = time.monotonic(), self.extract(images)
         self.images += len(images)
         self.seconds += time.monotonic() - started
         return parts
+
+
+def feature_cache(home: Path) -> FeatureCache:
+    return FeatureCache(home / "cache" / "features.db", _CACHE_BYTES)
+
+
+def _weights(network: nn.Module) -> bytes:
+    return b"".join(each.cpu().numpy().tobytes() for each in network.state_dict().values())
 
 
 def frozen_name(settings: Settings, backbone: Backbone, hardware: Hardware) -> str:
@@ -154,10 +162,9 @@ def fit_ridge_member(
     answers, strict_answers = np.zeros((2, len(targets), classes))
     answers[images[unseen]] = head.out_of_fold[unseen]
     strict_answers[images[unseen]] = stricter.out_of_fold[unseen]
-    network = PooledNetwork(find_stages(pool.network), head.weights, head.bias)
     learned = np.unique(images[learning])
     views = round((done - unlearned) / len(learnable), 6)
-    return RidgeMember(network, answers, strict_answers, learned, views, head.penalty, detector)
+    return RidgeMember(head, answers, strict_answers, learned, views, detector)
 
 
 def _in_order(data: TrainingData) -> tuple[Indices, Indices]:

@@ -32,7 +32,7 @@ from polyvote.training.hardware import Hardware
 from polyvote.training.loop import DivergedError, Duration, FitResult, centred_head, fit, predict
 from polyvote.training.networks import Backbones, last_frozen_layer
 from polyvote.training.networks.freezing import CachedFrozenStages
-from polyvote.training.networks.pooling import find_stages
+from polyvote.training.networks.pooling import PooledNetwork, find_stages
 from polyvote.training.perturbations import add_kernel_noise, perturb, search_sigma
 from polyvote.training.recipes import ORIGINAL_PEP, NetworkSpec, Settings
 from polyvote.training.ridge_member import FeaturePool, fit_ridge_member, frozen_name
@@ -64,7 +64,7 @@ class Trainer:
         checkpoints: Checkpoints,
         home: Path | None = None,
     ) -> None:
-        """With a `home`, the features of frozen members are kept there for later runs."""
+        """With a `home`, the features that ridge heads read are kept there for later runs."""
         self.data, self.backbones = data, backbones
         self.hardware, self.checkpoints = hardware, checkpoints
         self._home = home
@@ -111,9 +111,9 @@ class Trainer:
                 self.checkpoints.folder,
                 on_step if spec.is_frozen else lambda _: None,
             )
-            network, answers, strict, learned, details["views"], details["penalty"], detector = (
-                fitted
-            )
+            head, answers, strict, learned, views, detector = fitted
+            network = PooledNetwork(find_stages(network), head.weights, head.bias)
+            details |= {"views": views, "penalty": head.penalty, "features": pool.name}
             if spec.is_frozen:
                 result = FitResult(0, pool.seconds, images=pool.images)
         else:
@@ -135,13 +135,7 @@ class Trainer:
             timed=result.timed,
             fallback=self.hardware.fallback,
         )
-        trained = TrainedNetwork(
-            summary,
-            answers[data.held_out],
-            answers[data.parts["train"]],
-            strict[data.compared],
-            np.frombuffer(detector.to_bytes() if detector else b"", np.uint8),
-        )
+        trained = trained_network(summary, data, answers, strict, detector)
         self.checkpoints.save(self.key(spec), trained)
         return trained
 
@@ -254,19 +248,11 @@ class Trainer:
         path = self.checkpoints.model_path(self.key(spec))
         about = Embedded(labels=data.dataset.labels, preprocessing=self._preprocessing(settings))
         export_onnx(network, about, path)
-        # For `optimize`. Of few images, the splits alone would be too small to fit anything to.
-        kept = learned[answers[learned].any(axis=1)]
-        if len(kept) > _FEW_IMAGES or data.has_val:
-            kept = np.setdiff1d(kept, data.parts["train"])
-        out_of_fold = {data.dataset.file_hashes[index]: answers[index] for index in kept}
         member = Member(
             name=spec.name,
             sha256=hash_file(path),
             **dict(about),
-            learned_from=self.checkpoints.store(
-                hash_list(data.learned_hashes(settings.size, learned))
-            ),
-            out_of_fold=self.checkpoints.store(answer_list(out_of_fold)) if out_of_fold else None,
+            **record_learning(data, self.checkpoints, about, learned, answers),
             architecture=settings.architecture,
             seed=spec.seed,
             details=details,
@@ -287,3 +273,41 @@ class Trainer:
     def _loader(self, settings: Settings, chosen: Indices, device: str | None = None) -> DataLoader:
         images = self.data.images(settings.size, chosen)
         return DataLoader(images, self._preprocessing(settings), device or self.hardware.device)
+
+
+def record_learning(
+    data: TrainingData,
+    checkpoints: Checkpoints,
+    about: Embedded,
+    learned: Indices,
+    answers: Probabilities,
+    earlier: frozenset[str] = frozenset(),
+) -> dict[str, Any]:
+    """Stores a member's lists of images, and returns its fields that name them."""
+    # For `optimize`. Of few images, the splits alone would be too small to fit anything to.
+    kept = learned[answers[learned].any(axis=1)]
+    if len(kept) > _FEW_IMAGES or data.has_val:
+        kept = np.setdiff1d(kept, data.parts["train"])
+    out_of_fold = {data.dataset.file_hashes[index]: answers[index] for index in kept}
+    hashes = data.learned_hashes(about.preprocessing.height, learned) | earlier
+    return {
+        "learned_from": checkpoints.store(hash_list(hashes)),
+        "out_of_fold": checkpoints.store(answer_list(out_of_fold)) if out_of_fold else None,
+    }
+
+
+def trained_network(
+    summary: TrainingSummary,
+    data: TrainingData,
+    answers: Probabilities,
+    strict: Probabilities,
+    detector: Detector | None,
+) -> TrainedNetwork:
+    """From its answers on every image of the data set."""
+    return TrainedNetwork(
+        summary,
+        answers[data.held_out],
+        answers[data.parts["train"]],
+        strict[data.compared],
+        np.frombuffer(detector.to_bytes() if detector else b"", np.uint8),
+    )

@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING, Any, Protocol, cast
 from polyvote.app.api.keywords import read_keywords, show_keywords
 from polyvote.app.api.training_options import TrainOptions
 from polyvote.app.progress import ProgressDisplay
-from polyvote.common.errors import TrainingError
+from polyvote.common.errors import InvalidInputError, TrainingError
+from polyvote.common.labels import clean_name
 
 if TYPE_CHECKING:
     from polyvote.ensembling.metrics import MeasuredOn, Metrics
@@ -95,6 +96,15 @@ def run_training(data: Path, name: str, options: TrainOptions) -> TrainResult:
     # Importing PyTorch counts against the time limit.
     started, reading, registry = time.monotonic(), options.reading(), options.registry()
     require_training()
+    if options.warm_start and (
+        options.overrides()
+        or options.recipe != "default"
+        or reading.model_dump(exclude_defaults=True)
+    ):
+        raise InvalidInputError(
+            "--warm-start keeps the live version's members and way of reading, so it takes no "
+            "recipe, nor any flag that would change those"
+        )
     from polyvote.training import pipeline
     from polyvote.training.recipes import find_recipe
 
@@ -107,6 +117,9 @@ def run_training(data: Path, name: str, options: TrainOptions) -> TrainResult:
         resources=options.resources(),
         skip_bad=options.skip_bad,
         listing=options.listing(),
+        feedback=options.feedback,
+        new_labels=tuple(map(clean_name, options.new_label or ())),
+        warm_start=options.warm_start,
         promote=options.promote,
         int8=options.int8,
         time_limit_s=options.time_limit,

@@ -141,6 +141,13 @@ class _VersionOptions:
     time_limit: float | None = setting(
         None, "Seconds. Members and epochs are planned to fit.", min=1
     )
+    warm_start: bool = setting(
+        False, "Keep the live version's members, and only fit new heads to them.", envvar=None
+    )
+    feedback: bool = setting(True, "Take in the feedback that was sent for this name.")
+    new_label: list[str] | None = setting(
+        None, "A class that only the feedback has. Once for each.", metavar="LABEL", envvar=None
+    )
     int8: bool = setting(True, "On a CPU, end by building an int8 variant.")
     # No variable: one left in a shell would change what is served by surprise.
     promote: bool = setting(False, "Make the new version live at once.", envvar=None)

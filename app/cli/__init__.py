@@ -12,6 +12,7 @@ from polyvote.app.cli import (
     demo,
     ensembles,
     evaluate,
+    feedback,
     models,
     optimize,
     predict,
@@ -69,6 +70,7 @@ def _global_options(
 for name, command in COMMANDS.items():
     cli.command(name)(with_flags(command))
 cli.add_typer(ensembles.commands, name="ensembles")
+cli.add_typer(feedback.commands, name="feedback")
 
 
 def main() -> None:

@@ -8,7 +8,7 @@ from polyvote.app.api.training import require_training
 from polyvote.app.cli.output import report_new_version
 from polyvote.app.cli.serve import serve
 from polyvote.app.progress import ProgressDisplay
-from polyvote.app.settings import ClusterSettings, Home, Limits, ServerSettings
+from polyvote.app.settings import ClusterSettings, Home, Limits, Monitoring, ServerSettings
 from polyvote.common.options import EngineOptions
 
 _NAME = "demo-digits"
@@ -49,4 +49,11 @@ def demo(settings: ServerSettings, options: EngineOptions, home: Home) -> None:
         command += ["-H", "Authorization: Bearer API_KEY"]
     print(f"\nIn another terminal, classify a {example.parent.name}:\n\n{shlex.join(command)}\n")
     sys.stdout.flush()
-    serve(dataclasses.replace(settings, ensemble=_NAME), options, Limits(), home, ClusterSettings())
+    serve(
+        dataclasses.replace(settings, ensemble=_NAME),
+        options,
+        Limits(),
+        Monitoring(),
+        home,
+        ClusterSettings(),
+    )

@@ -164,13 +164,17 @@ def delete(
     number: Number = None,
     force: Annotated[bool, typer.Option("--force", help="Even if an alias points at it.")] = False,
 ) -> None:
-    """Delete a version, or an ensemble with its interrupted trainings, and their files."""
+    """Delete a version, or an ensemble with its feedback and interrupted trainings."""
     if not version.partition("@")[2].isdigit() and "@" in version:
         raise InvalidInputError("delete a version by its number; `unalias` removes an alias")
     registry = home.registry()
     name, number = _name_and_number(registry, version, number)
     registry.delete(name, number, force=force)
-    print(f"Deleted {name}@{number}." if number else f"Deleted {name} and all its versions.")
+    print(
+        f"Deleted {name}@{number}."
+        if number
+        else f"Deleted {name}, with all its versions and feedback."
+    )
 
 
 @commands.command()

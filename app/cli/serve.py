@@ -11,7 +11,7 @@ from polyvote.app.cli.flags import Json
 from polyvote.app.cli.output import print_json, print_table
 from polyvote.app.parsing import parse_replicas
 from polyvote.app.progress import say
-from polyvote.app.settings import ClusterSettings, Home, Limits, ServerSettings
+from polyvote.app.settings import ClusterSettings, Home, Limits, Monitoring, ServerSettings
 from polyvote.common.errors import InvalidInputError, StorageError
 from polyvote.common.options import EngineOptions
 
@@ -20,19 +20,26 @@ def serve(
     settings: ServerSettings,
     options: EngineOptions,
     limits: Limits,
+    monitoring: Monitoring,
     home: Home,
     cluster: ClusterSettings,
 ) -> None:
     """Serve the registry over HTTP."""
     if cluster.ray:
         return _serve_on_ray(
-            cluster.ray, parse_replicas(cluster.replicas), settings, options, limits, home
+            cluster.ray,
+            parse_replicas(cluster.replicas),
+            settings,
+            options,
+            limits,
+            monitoring,
+            home,
         )
     if cluster.replicas:
         raise InvalidInputError("--replicas needs --ray; `--ray local` starts a cluster here")
     from polyvote.app.server.run import run_server
 
-    return run_server(home.registry(), settings, options, limits)
+    return run_server(home.registry(), settings, options, limits, monitoring)
 
 
 def _serve_on_ray(
@@ -41,6 +48,7 @@ def _serve_on_ray(
     settings: ServerSettings,
     options: EngineOptions,
     limits: Limits,
+    monitoring: Monitoring,
     home: Home,
 ) -> None:
     from polyvote.app.credentials import credentials_for
@@ -67,7 +75,7 @@ def _serve_on_ray(
     with connected(address, registry.home, logs=True):
         from polyvote.app.server.ray_serve import run_replicas
 
-        run_replicas(theirs, settings, options, limits, credentials, counts)
+        run_replicas(theirs, settings, options, limits, monitoring, credentials, counts)
 
 
 def doctor(home: Home, as_json: Json = False) -> None:
@@ -98,15 +106,15 @@ def doctor(home: Home, as_json: Json = False) -> None:
 
 
 def token(home: Home, as_json: Json = False) -> None:
-    """Print the admin token, and the API key that guards a server on any address but loopback."""
+    """Print the admin and feedback tokens, and the API key that guards a shared server."""
     from polyvote.app.credentials import generated_secret
 
     folder, secrets = home.folder(), {}
-    for name in ("admin_token", "api_key"):
+    for name in ("admin_token", "api_key", "feedback_token"):
         try:
             given = os.environ.get(f"POLYVOTE_{name.upper()}")
             secrets[name] = given or generated_secret(folder, name)
-        except StorageError as error:  # a read-only home may hold only one of them
+        except StorageError as error:  # a read-only home may hold only some of them
             say(f"There is {error}.")
     if not secrets:
         raise typer.Exit(1)

@@ -21,7 +21,7 @@ from polyvote.app.server.middleware import (
     RootPathMiddleware,
     is_open,
 )
-from polyvote.app.server.routes import console, predict, registry, status, v2
+from polyvote.app.server.routes import console, feedback, predict, registry, status, traffic, v2
 from polyvote.app.server.service import Service
 from polyvote.app.settings import ServerSettings
 
@@ -46,7 +46,7 @@ def create_app(
         exception_handlers=dict.fromkeys((HTTPException, RequestValidationError), _pass_on),
     )
     app.state.service = service
-    for routes in (predict, registry, status, v2, console):
+    for routes in (predict, registry, feedback, traffic, status, v2, console):
         app.include_router(routes.router)
     app.mount(console.ASSETS, StaticFiles(directory=console.FOLDER))
     if prefix := settings.root_path.strip("/"):

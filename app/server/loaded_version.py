@@ -12,7 +12,9 @@ from polyvote.app.server.errors import overloaded, too_large
 from polyvote.app.server.monitoring import Monitor
 from polyvote.app.settings import Limits
 from polyvote.common.options import PredictOptions
+from polyvote.images.inputs import as_png
 from polyvote.inference.batcher import DynamicBatcher, ImageFile
+from polyvote.inference.drift import DriftMonitor
 from polyvote.inference.ensemble import Ensemble
 from polyvote.inference.postprocessing import Postprocessor
 from polyvote.inference.replies import Prediction, PredictReply
@@ -20,6 +22,7 @@ from polyvote.inference.replies import Prediction, PredictReply
 # Past this many probabilities, postprocessing would hold up the event loop.
 _LARGE_REPLY = 2000
 _MAX_KEPT_IMAGES = 64  # with explain or preview, their pixels are kept until the reply is made
+_PICTURE_SIDE = 1280
 
 
 class ExplainJob(Protocol):
@@ -41,7 +44,8 @@ class LoadedVersion:
         self.ensemble, self.footprint_bytes = ensemble, footprint_bytes
         self.explainer_bytes = 0  # besides the footprint, while its members are open to explain
         self.last_used = time.monotonic()
-        self._explain, self._limits = explain, limits
+        self.drift = DriftMonitor(ensemble.manifest, ensemble.pipeline.detector)
+        self._decoders, self._explain, self._limits = decoders, explain, limits
         self._queue_depth = monitor.queue_depth.labels(ensemble.manifest.name)
         self._batcher = DynamicBatcher(
             ensemble.manifest.reference,
@@ -60,15 +64,15 @@ class LoadedVersion:
         return self._unused.is_set()
 
     @contextmanager
-    def in_use(self) -> Iterator[None]:
-        """Keeps the version loaded, whatever its aliases do meanwhile."""
+    def in_use(self, *, spare: bool = False) -> Iterator[None]:
+        """Keeps the version loaded, whatever its aliases do. `spare` work is no recent use."""
         self._requests += 1
         self._unused.clear()
         try:
             yield
         finally:
             self._requests -= 1
-            self.last_used = time.monotonic()
+            self.last_used = self.last_used if spare else time.monotonic()
             if not self._requests:
                 self._unused.set()
 
@@ -93,7 +97,9 @@ class LoadedVersion:
         # Two batches keep the engine busy. The rest of a large request waits for its turn.
         return max(1, min(2 * self._batcher.batch_size, capacity // 4, capacity - self._in_flight))
 
-    async def predict(self, files: Sequence[ImageFile], options: PredictOptions) -> PredictReply:
+    async def predict(
+        self, files: Sequence[ImageFile], options: PredictOptions, *, track: bool = True
+    ) -> PredictReply:
         ensemble, manifest = self.ensemble, self.ensemble.manifest
         postprocessor = Postprocessor(manifest, options)
         if options.needs_pixels and len(files) > _MAX_KEPT_IMAGES:
@@ -109,10 +115,21 @@ class LoadedVersion:
                 results = await asyncio.to_thread(postprocessor.process, items, timing)
         else:
             results = postprocessor.process(items, timing)
+        for item, result in zip(items, results, strict=True) if track else ():
+            if isinstance(result, Prediction):
+                self.drift.add(result, item.features, item.score)
         if options.explain and any(isinstance(result, Prediction) for result in results):
             with self._reserve(1):
                 await self._explain(self, functools.partial(ensemble.explain, items, results))
         return postprocessor.reply(results, ensemble.runtime, timing)
+
+    async def enlarge(self, image: bytes) -> bytes:
+        """A PNG for people to look at, of what the preview shows."""
+        preprocessing, most = self.ensemble.pipeline.preprocessings[0], self._limits.max_pixels
+        with self._reserve(1):
+            return await asyncio.get_running_loop().run_in_executor(
+                self._decoders, lambda: as_png(preprocessing.enlarged(image, _PICTURE_SIDE, most))
+            )
 
     @contextmanager
     def _reserve(self, images: int) -> Iterator[int]:

@@ -15,7 +15,7 @@ from contextlib import contextmanager
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from polyvote.app.credentials import Credentials, is_loopback
+from polyvote.app.credentials import Credentials, Role, is_loopback
 from polyvote.app.server.errors import ApiError, as_api_error, error_response, overloaded, too_large
 from polyvote.app.server.monitoring import Monitor, request_id
 from polyvote.app.server.routes import console
@@ -32,6 +32,10 @@ _PROBE_PATHS = ("/health", "/ready", "/v2/health/live", "/v2/health/ready")
 _UNLOGGED_PATHS = ("/metrics", *_PROBE_PATHS)
 _OPEN_PATHS = ("/", "/docs", "/openapi.json", *_PROBE_PATHS)
 _PREDICT_PATHS = re.compile(r"/predict|/v2/models/[^/]+(/versions/[^/]+)?/infer")
+# Matched at the start only, so that no other spelling of the rest gets past.
+_FEEDBACK_PATH = re.compile(r"/ensembles/[^/]+/feedback")
+_REVIEW_PATH = re.compile(r"/ensembles/[^/]+/review")
+_CREDENTIAL_NAMES = {"admin": "admin token", "feedback": "feedback token", "api_key": "API key"}
 # A stalled upload would otherwise hold its memory, and its version, until the deadline.
 _STALL_S = 30
 _HOST_HEADERS = ("host", "origin", "x-forwarded-host", "x-forwarded-for", "x-real-ip")
@@ -115,8 +119,19 @@ def is_open(method: str, path: str) -> bool:
     )
 
 
+def needed_role(method: str, path: str) -> Role:
+    """Each role may also do what the later ones may: admin, feedback, and then the API key."""
+    reads = method in ("GET", "HEAD", "OPTIONS")
+    if _FEEDBACK_PATH.match(path):
+        return "feedback" if method == "POST" else "admin"
+    if reads and _REVIEW_PATH.match(path):
+        return "feedback"
+    only_computes = _PREDICT_PATHS.fullmatch(path) or path in console.COMPUTING_PATHS
+    return "api_key" if reads or only_computes else "admin"
+
+
 class AuthMiddleware:
-    """Changes need the admin token. Reads and predictions need the API key, if there is one."""
+    """Changes and users' images need a token. The rest needs the API key, if there is one."""
 
     def __init__(self, app: ASGIApp, credentials: Credentials, origins: Collection[str]) -> None:
         """Pages of the `origins` count as local."""
@@ -127,20 +142,26 @@ class AuthMiddleware:
             # A final slash is dropped, since few clients send their images again after a redirect.
             if _PREDICT_PATHS.fullmatch(bare := scope["path"].rstrip("/")):
                 scope["path"] = bare
-            self._authorise(scope["method"], scope["path"], Headers(scope=scope))
+            scope["role"] = role = self._role(headers := Headers(scope=scope))
+            if role != "admin":
+                self._authorise(role, scope["method"], scope["path"], headers)
         await self._app(scope, receive, send)
 
-    def _authorise(self, method: str, path: str, headers: Headers) -> None:
+    def _role(self, headers: Headers) -> Role | None:
         scheme, _, token = headers.get("authorization", "").partition(" ")
+        if scheme.lower() != "bearer":
+            return None
+        own, given = self._credentials, token.strip().encode("latin-1")
+        roles: dict[Role, str | None] = {
+            "admin": own.admin_token,
+            "feedback": own.feedback_token,
+            "api_key": own.api_key,
+        }
+        matches = (r for r, s in roles.items() if s and secrets.compare_digest(given, s.encode()))
+        return next(matches, None)
 
-        def presents(secret: str) -> bool:
-            given = token.strip().encode("latin-1")
-            return scheme.lower() == "bearer" and secrets.compare_digest(given, secret.encode())
-
-        api_key = self._credentials.api_key
-        if presents(self._credentials.admin_token):
-            return
-        guarded = self._credentials.local_only and path not in _PROBE_PATHS
+    def _authorise(self, role: Role | None, method: str, path: str, headers: Headers) -> None:
+        guarded = self._credentials.local_only and not role and path not in _PROBE_PATHS
         if guarded and (name := _foreign_host(headers, self._origins)):
             raise ApiError(
                 403,
@@ -148,13 +169,15 @@ class AuthMiddleware:
                 f"a server with no API key answers local names only, not `{name}`; "
                 "set POLYVOTE_API_KEY, or pass --public",
             )
-        if is_open(method, path):
-            return
-        only_computes = _PREDICT_PATHS.fullmatch(path) or path == console.CSV_PATH
-        changes = method not in ("GET", "HEAD", "OPTIONS") and not only_computes
-        if changes or (api_key and not presents(api_key)):
-            needed = "admin token" if changes else "API key"
-            advice = f"send `Authorization: Bearer` with the {needed}; `polyvote token` prints it"
+        needed = needed_role(method, path)
+        allowed = role == needed or (
+            needed == "api_key" and (role or not self._credentials.api_key)
+        )
+        if not (allowed or is_open(method, path)):
+            credential = _CREDENTIAL_NAMES[needed]
+            advice = (
+                f"send `Authorization: Bearer` with the {credential}; `polyvote token` prints it"
+            )
             raise ApiError(401, "unauthorized", advice)
 
 
@@ -192,8 +215,14 @@ class BodyLimitMiddleware:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
-        # Predictions have the same limits in both protocols.
-        path = "/predict" if _PREDICT_PATHS.fullmatch(scope["path"]) else scope["path"]
+        # Images have the same limits on every route.
+        path = scope["path"]
+        if (
+            _PREDICT_PATHS.fullmatch(path)
+            or _FEEDBACK_PATH.match(path)
+            or path == console.PICTURE_PATH
+        ):
+            path = "/predict"
         self._check_size(path, int(Headers(scope=scope).get("content-length", 0)))
         with self._metered(path, receive) as metered_receive:
             return await self._app(scope, metered_receive, send)

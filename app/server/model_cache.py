@@ -69,6 +69,18 @@ class ModelCache:
             return LoadState(state="failed", error=Problem.of(failure[0]))
         return LoadState()
 
+    def idle_for(self, seconds: float) -> bool:
+        since = time.monotonic() - seconds
+        return not self._loading and all(v.idle and v.last_used < since for v in self._in_memory())
+
+    def require_spare_memory(self, stored: StoredVersion) -> None:
+        """Raise unless the version is loaded, or can be without unloading another."""
+        if stored.key not in self.loaded and _estimate_bytes(stored.bundle) > self._free_bytes():
+            raise MemoryBudgetError(
+                f"{stored.bundle.manifest.reference} does not fit beside the loaded versions "
+                "(--memory-budget-mb)"
+            )
+
     @contextlib.asynccontextmanager
     async def holding(
         self, stored: StoredVersion, replaces: str | None, *, retry: bool

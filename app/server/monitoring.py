@@ -2,12 +2,13 @@
 
 import json
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextvars import ContextVar
 from datetime import UTC, datetime
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metric, ProcessCollector
 
+from polyvote.inference.drift import DriftReport
 from polyvote.inference.replies import Failure, PredictReply
 
 _STAGES = ("decode", "queue", "inference", "fusion", "total")
@@ -16,7 +17,7 @@ request_id: ContextVar[str | None] = ContextVar("request_id", default=None)
 
 
 class Monitor:
-    # No metric has a version among its labels: each promotion would add series for good.
+    # No count has a version among its labels: each promotion would add series for good.
 
     def __init__(self, replica: str | None) -> None:
         self._own_labels = {"replica": replica} if replica else {}
@@ -61,6 +62,28 @@ class Monitor:
             buckets=(0, 0.1, 0.2, 0.35, 0.5, 0.75),
             registry=registry,
         )
+        self._drifted = Gauge(
+            "polyvote_drifted",
+            "Whether a loaded version's recent images have drifted, once that can be told.",
+            ["ensemble", "version"],
+            registry=registry,
+        )
+        self._drift_signals = Gauge(
+            "polyvote_drift_signal",
+            "Each measure of a loaded version's recent images.",
+            ["ensemble", "version", "signal"],
+            registry=registry,
+        )
+
+    def show_drift(self, reports: Iterable[DriftReport]) -> None:
+        """These versions' and no others'."""
+        self._drifted.clear()
+        self._drift_signals.clear()
+        for report in reports:
+            if report.drifted is not None:
+                self._drifted.labels(report.ensemble, report.version).set(report.drifted)
+            for name, signal in report.signals.items():
+                self._drift_signals.labels(report.ensemble, report.version, name).set(signal.recent)
 
     def collect(self) -> Iterator[Metric]:
         """A scrape reaches any one replica, and its counts must not pass for another's."""

@@ -18,7 +18,7 @@ from polyvote.app.server.application import create_app
 from polyvote.app.server.monitoring import configure_logging
 from polyvote.app.server.run import KEEP_ALIVE_S, announce, open_port
 from polyvote.app.server.service import Service
-from polyvote.app.settings import Home, Limits, ServerSettings
+from polyvote.app.settings import Home, Limits, Monitoring, ServerSettings
 from polyvote.common.cluster import WorkerResources, resources_per_worker
 from polyvote.common.errors import ClusterError
 from polyvote.common.machine import limit_resources
@@ -42,6 +42,7 @@ class Replica:
         default: Reference | None,
         options: EngineOptions,
         limits: Limits,
+        monitoring: Monitoring,
         settings: ServerSettings,
         credentials: Credentials,
         share: WorkerResources,
@@ -49,7 +50,7 @@ class Replica:
         configure_logging()
         limit_resources(share.cores, share.workers_per_node)
         name = serve.get_replica_context().replica_id.unique_id
-        service = Service(home.registry(), default, options, limits, replica=name)
+        service = Service(home.registry(), default, options, limits, monitoring, replica=name)
         # Ray sends requests as soon as this returns.
         await service.get_ready()
         self._application = create_app(service, settings, credentials, logger.error)
@@ -66,6 +67,7 @@ def run_replicas(
     settings: ServerSettings,
     options: EngineOptions,
     limits: Limits,
+    monitoring: Monitoring,
     credentials: Credentials,
     counts: range,
 ) -> None:
@@ -81,7 +83,9 @@ def run_replicas(
     try:
         try:
             serve.run(
-                replicas.bind(home, default, options, limits, settings, credentials, share),
+                replicas.bind(
+                    home, default, options, limits, monitoring, settings, credentials, share
+                ),
                 name=_NAME,
             )
         except RuntimeError as error:

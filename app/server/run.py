@@ -13,7 +13,7 @@ from polyvote.app.credentials import credentials_for
 from polyvote.app.server.application import create_app
 from polyvote.app.server.monitoring import configure_logging
 from polyvote.app.server.service import Service
-from polyvote.app.settings import Limits, ServerSettings
+from polyvote.app.settings import Limits, Monitoring, ServerSettings
 from polyvote.common.errors import ConflictError
 from polyvote.common.options import EngineOptions
 from polyvote.common.records import Reference
@@ -30,7 +30,11 @@ _MAX_OPEN_FILES = 10_240  # macOS allows no more
 
 
 def run_server(
-    registry: Registry, settings: ServerSettings, options: EngineOptions, limits: Limits
+    registry: Registry,
+    settings: ServerSettings,
+    options: EngineOptions,
+    limits: Limits,
+    monitoring: Monitoring,
 ) -> None:
     configure_logging()
     REFERENCE.precisions()
@@ -44,7 +48,7 @@ def run_server(
         failures.append(error)
         server.should_exit = True
 
-    service = Service(registry, default, options, limits)
+    service = Service(registry, default, options, limits, monitoring)
     config = uvicorn.Config(
         create_app(service, settings, credentials_for(settings, registry.home), give_up),
         log_config=None,

@@ -10,9 +10,11 @@ from fastapi import Depends, Request
 
 from polyvote.app.server.model_cache import ModelCache
 from polyvote.app.server.monitoring import Monitor
+from polyvote.app.server.review_queue import ReviewQueue
+from polyvote.app.server.shadow import Shadow
 from polyvote.app.server.version_router import VersionRouter
-from polyvote.app.settings import Limits
-from polyvote.common.errors import PolyvoteError
+from polyvote.app.settings import Limits, Monitoring
+from polyvote.common.errors import ConflictError, PolyvoteError
 from polyvote.common.options import EngineOptions
 from polyvote.common.records import Reference
 from polyvote.registry import HOW_TO_TRAIN, Registry
@@ -27,16 +29,29 @@ class Service:
         default: Reference | None,
         options: EngineOptions,
         limits: Limits,
+        monitoring: Monitoring,
         replica: str | None = None,
     ) -> None:
         """`replica` names it among several behind Ray's proxy."""
-        self.replica = replica
+        self.replica, self.monitoring = replica, monitoring
         self.registry, self.limits, self._default = registry, limits, default
         self.monitor = Monitor(replica)
         self.model_cache = ModelCache(registry, options, limits, self.monitor)
         self.versions = VersionRouter(registry, self.model_cache, default, limits.max_queue)
         self.checking_model = asyncio.Lock()
+        self.review_queue = ReviewQueue(registry.feedback, monitoring)
+        self.shadow = Shadow(self.versions, self.model_cache, monitoring.shadow_share)
         self.ready = False
+        if monitoring.review_queue:
+            self.require_lasting_storage()
+
+    def require_lasting_storage(self) -> None:
+        """A replica's own disk may be gone tomorrow, and no other machine can read it."""
+        if self.replica and self.registry.keeps_images_local:
+            raise ConflictError(
+                "on a cluster, feedback and the review queue need --share-probes, which lets "
+                "images go to the shared store"
+            )
 
     @contextlib.asynccontextmanager
     async def running(self, on_failure: Callable[[Exception], None]) -> AsyncIterator[None]:
@@ -53,6 +68,8 @@ class Service:
         task = asyncio.create_task(run())
         yield
         task.cancel()
+        await self.shadow.close()
+        await self.review_queue.close()
         await self.model_cache.close()
 
     async def get_ready(self) -> None:

@@ -23,7 +23,7 @@ class VersionRouter:
     def __init__(
         self, registry: Registry, cache: ModelCache, default: Reference | None, max_waiting: int
     ) -> None:
-        self._registry, self._cache, self._default = registry, cache, default
+        self._registry, self._cache, self.default = registry, cache, default
         self._routes: dict[Reference, str] = {}
         self._version_ids: set[int] = set()
         self._superseded: set[str] = set()
@@ -31,6 +31,8 @@ class VersionRouter:
         self._switching = asyncio.Lock()  # never held during a load
         self._max_waiting, self._waiting = max_waiting, 0
         self.names: list[str] = []
+        self.numbers: dict[Reference, int] = {}
+        """The version that each alias pointed at, when the registry was last read."""
         self.default_problem: str | None = None
         """Why the default ensemble cannot answer, from when it is gone until it is loaded again."""
 
@@ -38,8 +40,8 @@ class VersionRouter:
         """What a request named, or else the default, or else the only ensemble there is."""
         if named:
             return Reference.parse(named)
-        if self._default:
-            return self._default
+        if self.default:
+            return self.default
         if len(self.names) != 1:
             self.names = await asyncio.to_thread(self._registry.names)
         if not self.names:
@@ -63,6 +65,16 @@ class VersionRouter:
             finally:
                 self._waiting -= 1
         with version.in_use():
+            yield version
+
+    @contextlib.asynccontextmanager
+    async def using_spare(self, reference: Reference) -> AsyncIterator[LoadedVersion]:
+        """As `using`, for work that must not cost another version its memory."""
+        while not (version := self._routed(reference)):
+            stored = await asyncio.to_thread(self._registry.resolve, reference)
+            self._cache.require_spare_memory(stored)
+            await asyncio.shield(self._follow(reference))
+        with version.in_use(spare=True):
             yield version
 
     async def load(self, reference: Reference, *, retry: bool = True) -> None:
@@ -89,6 +101,7 @@ class VersionRouter:
                 move, name, target, number, rollback=rollback, expected=expected
             )
             self._point(alias, stored.key)
+            self.numbers[alias] = number
 
     async def follow_registry(self) -> None:
         """Keep up with what other processes do to the registry, until cancelled."""
@@ -115,15 +128,19 @@ class VersionRouter:
             }
             ids, keys = await asyncio.to_thread(self._read, {*self._routes, *loaded.values()})
             self.names = sorted({reference.name for reference in ids})
+            numbers = {ids[each]: each.target for each in ids if isinstance(each.target, int)}
+            self.numbers = {
+                each: numbers[ids[each]] for each in ids if isinstance(each.target, str)
+            }
             for reference, key in list(self._routes.items()):
                 if reference not in ids or not self._routed(reference):
                     del self._routes[reference]  # the next request looks it up afresh
                 elif keys.get(ids[reference]) != key:
                     self._follow(reference)
-            if self._default and self._default not in ids:
+            if self.default and self.default not in ids:
                 self.default_problem = "the default ensemble is not in the registry"
-            elif self._default and self.default_problem:
-                self._follow(self._default)
+            elif self.default and self.default_problem:
+                self._follow(self.default)
             # A deleted version still serves its aliases until their new versions are ready.
             for deleted in loaded.keys() - {*keys.values(), *self._routes.values()}:
                 self._cache.unload(deleted)
@@ -145,7 +162,7 @@ class VersionRouter:
                 await self.load(reference, retry=False)
             except PolyvoteError as error:
                 lasting = not (isinstance(error, MemoryBudgetError) or self._routed(reference))
-                if reference == self._default and lasting:
+                if reference == self.default and lasting:
                     self.default_problem = f"the default ensemble cannot be loaded ({error.code})"
                 raise
             finally:
@@ -166,7 +183,7 @@ class VersionRouter:
     def _point(self, reference: Reference, key: str) -> None:
         old = self._routes.get(reference)
         self._routes[reference] = key
-        if reference == self._default:
+        if reference == self.default:
             self.default_problem = None
         if old is not None and old not in self._routes.values():
             self._cache.unload(old)
@@ -178,7 +195,7 @@ class VersionRouter:
         wanted = {
             key
             for reference, key in self._routes.items()
-            if isinstance(reference.target, str) or reference == self._default
+            if isinstance(reference.target, str) or reference == self.default
         }
         self._superseded &= self._cache.loaded.keys() - wanted
         for key in self._superseded:

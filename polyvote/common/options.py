@@ -120,6 +120,7 @@ class RequestOptions(PredictOptions):
     timeout_s: float | None = setting(
         None, "A deadline that is shorter than the server's.", schema={"minimum": 0.5}
     )
+    track: bool = setting(True, "Let the images count for drift, shadow and the review queue.")
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -12,6 +12,7 @@ from pydantic import Field
 
 from polyvote.common.arrays import Indices, Probabilities
 from polyvote.common.errors import InvalidInputError
+from polyvote.common.options import DEFAULT_COVERAGE
 from polyvote.common.records import Record
 from polyvote.ensembling.class_metrics import (
     CLASS_COLUMNS,
@@ -55,6 +56,10 @@ class Metrics(Record):
     balanced_accuracy: float | None = None
     """The mean of the classes' recalls. Versions from before release 0.5.0 have none."""
     classes: dict[str, ClassMetrics] = Field(default_factory=dict)
+    confidence: float | None = None
+    """The answers' mean. Versions from before release 0.6.0 have none."""
+    review_rate: float | None = None
+    """The share of answers whose confidence is below 95%."""
 
     def summary(self) -> str:
         low, high = self.accuracy_interval
@@ -200,7 +205,10 @@ def measure(
     accuracy = float((fused.winners == targets).mean())
     classes = measure_classes(fused, targets, labels)
     recalls = [own.recall for own in classes.values() if own.recall is not None]
+    confidences = fused.probabilities[np.arange(len(targets)), fused.winners]
     return Metrics(
+        confidence=confidences.mean(),
+        review_rate=(confidences < DEFAULT_COVERAGE).mean(),
         balanced_accuracy=sum(recalls) / len(recalls),
         classes=classes,
         images=len(targets),

@@ -49,6 +49,14 @@ class Preprocessing(Record):
         min_size = math.ceil(self.width * scale), math.ceil(self.height * scale)
         return self._resize(read_picture(data, self.reading, stated_range, max_pixels, min_size))
 
+    def enlarged(self, data: bytes, side: int, max_pixels: int) -> Pixels:
+        """What `decode` shows of a file, unstretched and with up to `side` pixels each way."""
+        picture = read_picture(data, self.reading, None, max_pixels, (side, side))
+        width, height = (self.width, self.height) if self.crop_share else picture.size
+        scale = min(side, max(picture.size)) / max(width, height)
+        size = {"width": math.ceil(width * scale), "height": math.ceil(height * scale)}
+        return self.model_copy(update=size)._resize(picture)
+
     def resize(self, pixels: Pixels) -> Pixels:
         """uint8 [any, any, 3] to uint8 [height, width, 3]."""
         return self._resize(Image.fromarray(pixels))

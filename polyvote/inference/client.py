@@ -1,4 +1,4 @@
-"""`Client`: sends images to a running server, and chooses which version it serves."""
+"""`Client`: sends images and feedback to a running server, and chooses which version it serves."""
 
 import dataclasses
 import os
@@ -46,7 +46,8 @@ class Client:
     ) -> None:
         """`patience_s` is how long one request is retried while the server is busy.
 
-        To promote or roll back, give the admin token as the `api_key`.
+        To promote or roll back, give the admin token as the `api_key`. To send feedback, give
+        that or the feedback token.
         """
         headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
         self._http = httpx.Client(base_url=url, headers=headers, timeout=timeout_s)
@@ -60,6 +61,27 @@ class Client:
         query = _query(options)
         batches = _batches(listed(images))
         return Predictions(each for files in batches for each in self._predict(files, query))
+
+    def feedback(
+        self,
+        name: str,
+        image: ImageSource,
+        label: str,
+        *,
+        sender: str | None = None,
+        new_label: bool = False,
+    ) -> str:
+        """Have the server keep an image with its right label, for `train`. Returns its id."""
+        if isinstance(content := _content(image), ImageError):
+            raise content
+        form = {"label": label, "sender": sender or "", "new_label": new_label}
+        file = {"file": (name_of(image, 0), content, _media_type(content))}
+        path = f"ensembles/{check_name(name)}/feedback"
+        return str(self._request("POST", path, data=form, files=file).json()["id"])
+
+    def drift(self, name: str) -> dict[str, Any]:
+        """The live version's recent images against its held-out ones, as `/drift` has them."""
+        return dict(self._request("GET", f"ensembles/{check_name(name)}/drift").json())
 
     def ensembles(self) -> list[dict[str, Any]]:
         """Each ensemble with its aliases and versions, as `GET /ensembles` lists them."""

@@ -15,7 +15,7 @@ from typing import cast
 
 import numpy as np
 
-from polyvote.common.arrays import Probabilities
+from polyvote.common.arrays import Floats, Probabilities
 from polyvote.common.concurrency import map_ahead
 from polyvote.common.errors import ImageError, InferenceError, PolyvoteError
 from polyvote.common.machine import Stopwatch
@@ -40,6 +40,9 @@ class Item:
     inputs: Prepared = ()
     output: Output = _NOT_RUN
     unfamiliar: bool | None = None
+    features: Floats | None = None
+    """As the detector standardised them."""
+    score: float = 0.0
     decode_ms: float = 0.0
 
 
@@ -54,9 +57,9 @@ class Pipeline:
         *,
         rejects_blanks: bool,
     ) -> None:
-        self._pool, self._member_names, self._detector = pool, member_names, detector
+        self._pool, self._member_names, self.detector = pool, member_names, detector
         self._rejects_blanks = rejects_blanks
-        self.batch_size = pool.batch_size
+        self.batch_size, self.preprocessings = pool.batch_size, pool.preprocessings
         self.input_pixels = sum(each.height * each.width for each in pool.preprocessings)
 
     def decode(self, filename: str, image: ImageSource, options: PredictOptions) -> Item:
@@ -136,8 +139,10 @@ class Pipeline:
         timing.inference += stopwatch.ms
         timing.shared += outputs.shared_ms
         timing.add_members(self._member_names, outputs.member_ms)
-        if self._detector and outputs.features is not None:
-            for item, score in zip(items, self._detector.scores(outputs.features), strict=True):
+        if self.detector and outputs.features is not None:
+            rows = self.detector.standardise(outputs.features)
+            for item, row, score in zip(items, rows, self.detector.lengths(rows), strict=True):
+                item.features, item.score = row, float(score)
                 item.unfamiliar = not score <= 1 or (
                     self._rejects_blanks and is_blank(item.inputs[0])
                 )

@@ -66,7 +66,12 @@ class Detector:
 
     def scores(self, features: Floats) -> Floats:
         """For [images, features]. Past 1, an image is unfamiliar."""
-        rows = (_roots(features, signed=self.signed) - self.mean) * self.scale
+        return self.lengths(self.standardise(features))
+
+    def standardise(self, features: Floats) -> Floats:
+        return (_roots(features, signed=self.signed) - self.mean) * self.scale
+
+    def lengths(self, rows: Floats) -> Floats:
         squares = np.square(rows).sum(axis=1) - np.square(rows @ self.directions.T).sum(axis=1)
         return np.asarray(np.sqrt(squares.clip(0)))
 

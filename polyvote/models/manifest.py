@@ -93,6 +93,8 @@ class TrainingRecord(Record):
     """The data set's classes that were left out, as too small to learn."""
     skipped_files: int = 0
     """How many of its files could not be read."""
+    feedback_labels: tuple[str, ...] = ()
+    """The classes that came from feedback alone."""
 
 
 class StoredDetector(Record):
@@ -219,6 +221,11 @@ class Manifest(Record):
     def calibration_for(self, rule: str, mode: Mode) -> Calibration | None:
         wanted, fitted = (calibrated_as(rule), mode), (self.calibration, *self.other_calibrations)
         return next((each for each in fitted if each and (each.rule, each.mode) == wanted), None)
+
+    @property
+    def held_out_metrics(self) -> Metrics | None:
+        """Those that stand best for images that are new to it."""
+        return self.metrics.get("cross_validation") or self.metrics.get("check")
 
     @property
     def scope_note(self) -> str | None:

@@ -17,7 +17,7 @@ def bearer(secret):
     return {"Authorization": f"Bearer {secret}"}
 
 
-def test_every_route_that_changes_something_needs_the_admin_token(server):
+def test_every_route_that_changes_something_needs_a_token(server):
     paths = server.http.get("/openapi.json").json()["paths"]
     others = {
         path: ways for path, ways in paths.items() if not path.endswith(("/predict", "/infer"))
@@ -25,7 +25,7 @@ def test_every_route_that_changes_something_needs_the_admin_token(server):
     changes = [
         (method, path) for path, ways in others.items() for method in ways if method != "get"
     ]
-    assert len(changes) == 10
+    assert len(changes) == 12
     for method, path in changes:
         for headers in ({}, bearer("wrong"), {"Authorization": "Basic secret"}):
             reply = server.http.request(method, re.sub("{.*?}", "1", path), headers=headers)

@@ -7,7 +7,7 @@ import pytest
 
 from polyvote.app.server import version_router
 from polyvote.app.server.service import Service
-from polyvote.app.settings import MEBIBYTE, Limits
+from polyvote.app.settings import MEBIBYTE, Limits, Monitoring
 from polyvote.common.errors import EngineError, LoadError
 from polyvote.common.options import PredictOptions
 from polyvote.common.records import Reference
@@ -24,7 +24,7 @@ LIVE = Reference("colours")
 def service(registry, tmp_path):
     for gain in (1, 2):
         registry.add_version(colour_bundle(tmp_path, gains=[gain]))
-    return Service(registry, None, REFERENCE_OPTIONS, Limits())
+    return Service(registry, None, REFERENCE_OPTIONS, Limits(), Monitoring())
 
 
 def loaded(service):
@@ -75,7 +75,9 @@ def opened(monkeypatch):
 
 
 def service_with(registry, budget_mb):
-    return Service(registry, None, REFERENCE_OPTIONS, Limits(memory_budget_mb=budget_mb))
+    return Service(
+        registry, None, REFERENCE_OPTIONS, Limits(memory_budget_mb=budget_mb), Monitoring()
+    )
 
 
 async def load_exactly(service, version, footprint_mb):

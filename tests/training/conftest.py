@@ -5,6 +5,8 @@ import torch
 from PIL import Image
 from safetensors.torch import save_file
 
+from polyvote.training import ridge_member
+
 # A small real network from timm, from scratch, so that nothing is downloaded.
 TINY = "--architecture", "test_resnet", "--weights", "none", "--size", 32, "--batch-size", 8
 TINTS = {"10": (170, 60, 60), "2": (60, 170, 60), "é": (60, 60, 170)}
@@ -74,3 +76,38 @@ def train(cli):
         return cli("train", data, "--name", name, *TINY, *counts, *flags, "--json")
 
     return run
+
+
+@pytest.fixture
+def mixed(cli, tmp_path, weights):
+    """Trains `default` with tiny networks in place of its own."""
+    (recipe := tmp_path / "tiny.toml").write_text(f"""
+        extends = "default"
+        size = 32
+        mix = ["frozen", "tuned"]
+        [kinds.frozen]
+        architecture = "test_resnet"
+        weights = '{weights("test_resnet")}'
+        head = "ridge"
+        frozen_stride = 32
+        [kinds.tuned]
+        architecture = "test_resnet"
+        weights = '{weights("test_resnet")}'
+        head = "ridge"
+        epochs = 1
+    """)
+
+    def run(data, *flags, **options):
+        return cli("train", data, "--name", "t", "--recipe", recipe, "--json", *flags, **options)
+
+    return run
+
+
+@pytest.fixture
+def pooled(monkeypatch):
+    """How many images have passed through a network for its head."""
+    counted, run = [], ridge_member.FeaturePool._run
+    monkeypatch.setattr(
+        ridge_member.FeaturePool, "_run", lambda pool, x: counted.extend(x) or run(pool, x)
+    )
+    return counted

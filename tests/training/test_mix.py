@@ -11,7 +11,7 @@ from polyvote.common.records import Reference
 from polyvote.models.fitting import LabelledOutputs, fit_version
 from polyvote.models.gate import load_probes
 from polyvote.models.provenance import Provenance
-from polyvote.training import ridge_member, trainer
+from polyvote.training import trainer
 from polyvote.training.checkpoints import Checkpoints
 from polyvote.training.datasets import Sample
 from polyvote.training.datasets.decoding import Image
@@ -25,41 +25,6 @@ from polyvote.training.scheduling.mix import MixPlanner
 from tests.support.models import colour_bundle
 from tests.support.server import REFERENCE
 from tests.training.conftest import write_tinted
-
-
-@pytest.fixture
-def mixed(cli, tmp_path, weights):
-    """Trains `default` with tiny networks in place of its own."""
-    (recipe := tmp_path / "tiny.toml").write_text(f"""
-        extends = "default"
-        size = 32
-        mix = ["frozen", "tuned"]
-        [kinds.frozen]
-        architecture = "test_resnet"
-        weights = '{weights("test_resnet")}'
-        head = "ridge"
-        frozen_stride = 32
-        [kinds.tuned]
-        architecture = "test_resnet"
-        weights = '{weights("test_resnet")}'
-        head = "ridge"
-        epochs = 1
-    """)
-
-    def run(data, *flags, **options):
-        return cli("train", data, "--name", "t", "--recipe", recipe, "--json", *flags, **options)
-
-    return run
-
-
-@pytest.fixture
-def pooled(monkeypatch):
-    """How many images have passed through a network for its head."""
-    counted, run = [], ridge_member.FeaturePool._run
-    monkeypatch.setattr(
-        ridge_member.FeaturePool, "_run", lambda pool, x: counted.extend(x) or run(pool, x)
-    )
-    return counted
 
 
 def test_a_mix_learns_from_every_image_and_can_still_be_refitted(mixed, cli, data, registry):

@@ -20,6 +20,7 @@ from polyvote.images.inputs import read_file
 from polyvote.images.preprocessing import Preprocessing
 from polyvote.models.provenance import Used
 from polyvote.training.datasets.check import check_images
+from polyvote.training.datasets.corrections import apply_feedback
 from polyvote.training.datasets.decoding import (
     Image,
     OnProgress,
@@ -56,7 +57,7 @@ class Dataset:
         self.parts = list(parts)
         self.folds = assign_folds(images, parts)
         self.labels = tuple(sorted({sample.label for sample in self.samples}))
-        self.skipped_files = skipped_files
+        self.skipped_files, self.listed_labels = skipped_files, listed_labels
         self.skipped_labels = tuple(sorted(listed_labels - set(self.labels)))
         target_of = {label: target for target, label in enumerate(self.labels)}
         self.targets = np.array([target_of[sample.label] for sample in self.samples], np.int64)
@@ -130,17 +131,21 @@ def prepare(
     Pixels are cached in the folder `scratch`. `known` maps file hashes to the parts that they had
     in earlier versions. `on_progress` is called with the number of files done, and of all files.
     """
-    labels = {*listing.empty_classes, *(sample.label for sample in listing.samples)}
+    own = (sample.label for sample in listing.samples if not sample.is_feedback)
+    labels = {*listing.empty_classes, *own}
     cache = PixelCache(scratch, preprocessing.height, preprocessing.width)
     with ExitStack() as on_failure:
         on_failure.callback(cache.close)
         fitted, images, bad_files = decode_all(listing.samples, preprocessing, cache, on_progress)
+        images, bad_files, on_feedback = apply_feedback(images, bad_files)
+        classes = labels | {image.sample.label for image in images}
         images = link_near_duplicates(images, cache.pixels_of)
-        images, left_out = check_images(images, bad_files, labels, skip_bad=skip_bad)
+        images, left_out = check_images(images, bad_files, classes, skip_bad=skip_bad)
         images, parts, on_copies = _split(images, known)
         on_failure.pop_all()
     notes = [
         *listing.notes,
+        *on_feedback,
         *left_out,
         *on_copies,
         *_split_notes(images, parts, known),

@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from polyvote.common.errors import DataError
+from polyvote.common.labels import clean_name
 from polyvote.training.datasets.masks import MASK_WORD
 from polyvote.training.datasets.samples import (
     SPLIT_NAMES,
@@ -14,7 +15,6 @@ from polyvote.training.datasets.samples import (
     Sample,
     Split,
     children,
-    clean_name,
     is_image,
     walk,
 )

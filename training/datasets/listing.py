@@ -6,18 +6,12 @@ from dataclasses import replace
 from pathlib import Path, PurePosixPath
 
 from polyvote.common.errors import DataError, NotFoundError
+from polyvote.common.labels import clean_name, likeness
 from polyvote.training.datasets.archives import is_archive, unpack
 from polyvote.training.datasets.folders import list_folders
 from polyvote.training.datasets.layouts import list_given_table, list_tables_in, unwrap
 from polyvote.training.datasets.masks import find_masks
-from polyvote.training.datasets.samples import (
-    AS_FOUND,
-    Listing,
-    ListOptions,
-    clean_name,
-    is_image,
-    walk,
-)
+from polyvote.training.datasets.samples import AS_FOUND, Listing, ListOptions, is_image, walk
 from polyvote.training.wording import count, section, some
 
 
@@ -96,8 +90,7 @@ def _refuse_lookalike_labels(examples: Mapping[str, Path]) -> None:
     """Only the user knows whether "Cat" is a slip for "cat" or a class of its own."""
     spellings: dict[str, list[str]] = {}
     for label, path in sorted(examples.items()):
-        likeness = unicodedata.normalize("NFKC", label).casefold().rstrip(".")
-        spellings.setdefault(likeness, []).append(f"{label!r} (as for {path})")
+        spellings.setdefault(likeness(label), []).append(f"{label!r} (as for {path})")
     if clashes := [" and ".join(alike) for alike in spellings.values() if len(alike) > 1]:
         raise DataError(
             section("Some labels differ only in letter case, width or a full stop", clashes)

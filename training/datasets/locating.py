@@ -8,8 +8,9 @@ from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
 from polyvote.common.errors import DataError
+from polyvote.common.labels import clean_name
 from polyvote.training.datasets.masks import MASK_WORD
-from polyvote.training.datasets.samples import SPLIT_NAMES, Split, clean_name, is_image, walk
+from polyvote.training.datasets.samples import SPLIT_NAMES, Split, is_image, walk
 from polyvote.training.wording import some
 
 _UPLOAD_PREFIX = re.compile("^[0-9a-f]{8}-")  # Label Studio's

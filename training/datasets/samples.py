@@ -1,6 +1,5 @@
 """A user's image files and what they say about them, before any is decoded."""
 
-import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -59,6 +58,7 @@ class Sample:
     group: str | None = None
     folder: str | None = None
     """The one inside its class that it lies in, whether or not that was taken as its group."""
+    is_feedback: bool = False
 
     @property
     def group_key(self) -> str | None:
@@ -105,11 +105,6 @@ class Listing:
             for paths, noun, reason in passed_over
             if paths
         ]
-
-
-def clean_name(text: str) -> str:
-    """One spelling for names that look the same: Macs store accents as separate characters."""
-    return unicodedata.normalize("NFC", " ".join(text.split()))
 
 
 def find_images(paths: Iterable[Path]) -> Iterator[Path]:

@@ -5,6 +5,7 @@ from functools import partial
 from pathlib import Path
 
 from polyvote.common.errors import DataError
+from polyvote.common.labels import clean_name
 from polyvote.training.datasets.columns import Columns, as_number, find_columns, header_likeness
 from polyvote.training.datasets.locating import locate
 from polyvote.training.datasets.samples import (
@@ -13,7 +14,6 @@ from polyvote.training.datasets.samples import (
     Listing,
     ListOptions,
     Sample,
-    clean_name,
     is_hidden,
 )
 from polyvote.training.datasets.table_formats import NoLabelsError, read_table

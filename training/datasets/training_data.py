@@ -4,7 +4,7 @@ import functools
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager
 from pathlib import Path
-from typing import get_args
+from typing import Any, get_args
 
 import numpy as np
 
@@ -54,6 +54,17 @@ class TrainingData:
     def has_val(self) -> bool:
         """Whether the user gave the images to tune and check on."""
         return any(sample.split == "val" for sample in self.dataset.samples)
+
+    def facts(self) -> dict[str, Any]:
+        """The fields of a `TrainingRecord` that describe the images."""
+        return {
+            "data_fingerprint": self.dataset.fingerprint,
+            "images": {part: len(found) for part, found in self.parts.items()},
+            "grouped": self.dataset.is_grouped,
+            "skipped_labels": self.dataset.skipped_labels,
+            "skipped_files": self.dataset.skipped_files,
+            "feedback_labels": tuple(sorted(set(self.dataset.labels) - self.dataset.listed_labels)),
+        }
 
     def summary(self) -> str:
         parts = [f"{len(found):,} {part}" for part, found in self.parts.items() if len(found)]

@@ -1,20 +1,23 @@
-"""The console's page, which gets all that it shows from the other routes, and its CSV download."""
+"""The console's page, which gets all that it shows from the other routes, and two aids."""
 
 import io
 from pathlib import Path
 
-from fastapi import APIRouter
+from fastapi import APIRouter, Request
 from fastapi.responses import FileResponse, Response
 from pydantic import Field
 
-from polyvote.common.records import Record
+from polyvote.app.server.service import ServiceDep
+from polyvote.common.records import Record, Reference
 from polyvote.inference.csv_export import write_csv
 from polyvote.inference.replies import Failure, Prediction
 
 FOLDER = Path(__file__).parents[1] / "console"
 ASSETS = "/console"
 CSV_PATH, MAX_CSV_BODY_MB = f"{ASSETS}/predictions.csv", 4
-_POLICY = "default-src 'self'; img-src 'self' data:; base-uri 'none'; frame-ancestors 'none'"
+PICTURE_PATH = f"{ASSETS}/picture.png"
+COMPUTING_PATHS = CSV_PATH, PICTURE_PATH
+_POLICY = "default-src 'self'; img-src 'self' data: blob:; base-uri 'none'; frame-ancestors 'none'"
 
 router = APIRouter(include_in_schema=False)
 
@@ -46,3 +49,11 @@ def predictions_csv(rows: CsvRows) -> Response:
         header=rows.header,
     )
     return Response(file.getvalue(), media_type="text/csv")
+
+
+@router.post(PICTURE_PATH)
+async def picture(ensemble: str, request: Request, service: ServiceDep) -> Response:
+    """The image in the body, large and as the version reads it: browsers know few formats."""
+    async with service.versions.using(Reference.parse(ensemble)) as version:
+        version.admit()
+        return Response(await version.enlarge(await request.body()), media_type="image/png")

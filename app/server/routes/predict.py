@@ -6,34 +6,29 @@ The v2 protocol reads its own bodies, and shares the rest.
 import asyncio
 import dataclasses
 import functools
-import sys
 from collections.abc import Awaitable, Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
 from pydantic import BaseModel, Field, create_model
-from starlette.datastructures import QueryParams, UploadFile
-from starlette.formparsers import MultiPartException, MultiPartParser
+from starlette.datastructures import QueryParams
 from starlette.requests import ClientDisconnect
 
-from polyvote.app.server import encoded_images
-from polyvote.app.server.errors import ApiError, too_large
+from polyvote.app.server import uploads
+from polyvote.app.server.errors import ApiError
 from polyvote.app.server.model_cache import RETRY_AFTER_FAILURE_S
 from polyvote.app.server.service import Service
-from polyvote.common.errors import ConflictError, InferenceError, InvalidInputError
+from polyvote.common.errors import ConflictError, InferenceError
 from polyvote.common.machine import Stopwatch
 from polyvote.common.options import PredictOptions, RequestOptions
 from polyvote.common.records import Record, validating
 from polyvote.ensembling.fusion import RULES
-from polyvote.images.inputs import EncodedArray
 from polyvote.inference.batcher import ImageFile
 from polyvote.inference.replies import Failure, PredictReply
 from polyvote.models.manifest import Manifest
 
 ReadBody = Callable[[], Awaitable[tuple[Sequence[ImageFile], PredictOptions]]]
-_FILE_FIELDS = ("files", "file")
-_HOW_TO_SEND = "send images as multipart `files`, as in `curl -F files=@a.png`, or one as the body"
 router = APIRouter(tags=["predictions"])
 
 
@@ -126,9 +121,11 @@ async def predict(request: Request) -> Response:
     options = _read_query(request.scope["query_string"], limits.max_pixels)
 
     async def read_body() -> tuple[list[ImageFile], PredictOptions]:
-        return await _read_uploads(request, limits.max_files), options
+        return await uploads.read_images(request, limits.max_files), options
 
-    reply, _ = await run_request(request, options.ensemble, read_body, options.timeout_s)
+    reply, _ = await run_request(
+        request, options.ensemble, read_body, options.timeout_s, track=options.track
+    )
     failures = [each for each in reply.predictions if isinstance(each, Failure)]
     if len(failures) == len(reply.predictions):
         raise error_for(failures)
@@ -143,7 +140,12 @@ def _read_query(text: bytes, max_pixels: int) -> RequestOptions:
 
 
 async def run_request(
-    request: Request, ensemble: str | None, read_body: ReadBody, timeout_s: float | None = None
+    request: Request,
+    ensemble: str | None,
+    read_body: ReadBody,
+    timeout_s: float | None = None,
+    *,
+    track: bool = True,
 ) -> tuple[PredictReply, Manifest]:
     """Admit the request, read its body and classify its images, all within its deadline."""
     stopwatch = Stopwatch()
@@ -156,9 +158,9 @@ async def run_request(
             versions.using(await versions.pick(ensemble)) as version,
         ):
             version.admit()  # refusing is cheapest before the body has been read
-            uploads, options = await read_body()
+            files, options = await read_body()
             with _cancel_on_disconnect(request, deadline):
-                reply = await version.predict(uploads, options)
+                reply = await version.predict(files, options, track=track)
     except TimeoutError as error:
         raise ApiError(504, "deadline_exceeded", f"no result within {timeout_s:g} s") from error
     except ConflictError as error:
@@ -166,6 +168,10 @@ async def run_request(
         raise ApiError(503, error.code, str(error), RETRY_AFTER_FAILURE_S) from error
     reply.timing_ms.total = stopwatch.ms
     service.monitor.observe(reply)
+    if track:
+        service.shadow.offer(files, options, reply)
+        if not options.intensity_range:  # without which nobody could read the file again
+            service.review_queue.offer(files, reply)
     return reply, version.ensemble.manifest
 
 
@@ -191,42 +197,3 @@ def _cancel_on_disconnect(request: Request, deadline: asyncio.Timeout) -> Iterat
         raise
     finally:
         watching.cancel()
-
-
-class _Parser(MultiPartParser):
-    spool_max_size = sys.maxsize  # users' images never touch the disk
-    complete = False
-
-    def on_end(self) -> None:
-        self.complete = True
-
-
-async def _read_uploads(request: Request, max_files: int) -> list[ImageFile]:
-    # Any other type says little: curl labels --data-binary as a form unless told otherwise.
-    if not request.headers.get("content-type", "").lower().startswith("multipart/"):
-        return encoded_images.read_body(await request.body(), max_files)
-
-    parser = _Parser(request.headers, request.stream(), max_files=max_files)
-    try:
-        form = await parser.parse()
-    except MultiPartException as error:
-        if error.message.startswith("Too many files"):
-            raise too_large(f"a request may hold {max_files} files (--max-files)") from error
-        raise InvalidInputError(f"cannot read the multipart body: {error.message}") from error
-    # The parser drops an unfinished last file without a word.
-    if not parser.complete:
-        raise InvalidInputError("the multipart body ends before its closing boundary")
-
-    uploads = []
-    for field, value in form.multi_items():
-        # Ignoring a field could silently drop an option.
-        if field not in _FILE_FIELDS or not isinstance(value, UploadFile):
-            raise InvalidInputError(
-                f"cannot use the field {field[:40]!r}: {_HOW_TO_SEND}; options go in the query"
-            )
-        data, is_array = await value.read(), value.content_type == EncodedArray.MEDIA_TYPE
-        uploads.append(ImageFile(value.filename or "", EncodedArray(data) if is_array else data))
-        await value.close()
-    if not uploads:
-        raise InvalidInputError(f"the request has no image: {_HOW_TO_SEND}")
-    return uploads
