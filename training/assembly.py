@@ -1,5 +1,6 @@
 """Makes a version out of trained networks, with a record of what it takes to train it again."""
 
+import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ from numpy.typing import NDArray
 
 from polyvote.common.arrays import Pixels
 from polyvote.ensembling.fusion import MEANS, Weights, weigh_by_loss
+from polyvote.models import appearance
 from polyvote.models.detector import is_blank
 from polyvote.models.features import count_features
 from polyvote.models.fitting import LabelledOutputs, fit_version
@@ -37,8 +39,15 @@ def assemble(
     """The `voters` are named by their keys in the `checkpoints`."""
     dataset = data.dataset
     members = {key: each.summary.member for key, each in voters.items() if each.summary.member}
+    seen = data.compared[:: math.ceil(len(data.compared) / appearance.MAX_IMAGES)]
+    usual = data.images(next(iter(members.values())).preprocessing.height, seen)
+    pictures = (usual.pixels(number)[0] for number in np.arange(len(seen))[:, None])
     bare = Manifest(
-        name=name, labels=dataset.labels, members=tuple(members.values()), training=record
+        name=name,
+        labels=dataset.labels,
+        members=tuple(members.values()),
+        appearance=appearance.Appearance.of(pictures, usual.targets, len(dataset.labels)),
+        training=record,
     )
     parts, weights = gather_answers(list(voters.values()), data)
     if rule not in MEANS:  # which alone can do without the votes of the fine-tuned members

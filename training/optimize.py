@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from polyvote.common.arrays import Pixels
+from polyvote.common.concurrency import map_ahead
 from polyvote.common.errors import InvalidInputError
 from polyvote.common.options import EngineOptions
 from polyvote.common.records import LIVE, Record, Reference
@@ -16,9 +17,10 @@ from polyvote.ensembling.fusion import MEANS
 from polyvote.ensembling.operating_point import Sensitivity
 from polyvote.evaluation.pruning import Size, members_to_keep, rank_sizes
 from polyvote.evaluation.scoring import match_labels
+from polyvote.images.inputs import read_file
 from polyvote.inference.ensemble import Ensemble
 from polyvote.inference.replies import Failure
-from polyvote.models import detector
+from polyvote.models import appearance, detector
 from polyvote.models.fitting import LabelledOutputs, fit_version
 from polyvote.models.gate import MIN_IMAGES, choose_probes, load_probes, save_probes
 from polyvote.models.manifest import Bundle, Manifest
@@ -180,6 +182,9 @@ def _register(
 ) -> Manifest:
     same = manifest.members == old.manifest.members
     variants = {precision: each.unchecked for precision, each in old.variants.items() if same}
+    manifest = manifest.model_copy(
+        update={"appearance": _appearance(old.manifest, manifest, held_out)}
+    )
     with registry.scratch() as scratch:
         save_probes(probes := _probes(held_out, *SET_ASIDE), path := scratch / "probes")
         bundle = used.record(Bundle(manifest, old.files, path, variants), scratch)
@@ -188,6 +193,17 @@ def _register(
             rejects = earlier.rejects_blanks if earlier else not any(map(detector.is_blank, probes))
             bundle = bundle.with_detector(content, scratch, rejects_blanks=rejects)
         return registry.add_version(bundle)
+
+
+def _appearance(old: Manifest, new: Manifest, held_out: RefitData) -> appearance.Appearance:
+    """The old one while it still holds, since training gave it more images."""
+    if old.appearance and old.preprocessings[0] == new.preprocessings[0]:
+        return old.appearance
+    paths = [image.sample.path for part in SET_ASIDE for image in held_out.images[part]]
+    targets = np.concatenate([held_out.parts[part].targets for part in SET_ASIDE])
+    step, decode = math.ceil(len(paths) / appearance.MAX_IMAGES), new.preprocessings[0].decode
+    images = map_ahead(lambda path: decode(read_file(path)), paths[::step])
+    return appearance.Appearance.of(images, targets[::step], len(new.labels))
 
 
 def _refit(
@@ -218,7 +234,8 @@ def _refit(
     images = sum(len(part.targets) for part in parts.values())
     more_to_learn |= len(load_probes(bundle.probes)) < MIN_IMAGES <= images
     first = source.members[source.first_voter]
-    more_to_learn |= asked_anew or (not source.detector and can_detect(bundle, first, held_out))
+    more_to_learn |= asked_anew or not source.appearance
+    more_to_learn |= not source.detector and can_detect(bundle, first, held_out)
     if source.fitted and not more_to_learn and (len(kept), mode) == (len(sizes), source.mode):
         return sizes, source
     members = tuple(source.members[index] for index in kept)

@@ -11,7 +11,7 @@ import typer
 from polyvote.app.api.evaluation import LoadOptions, open_version
 from polyvote.app.cli.flags import Csv, Json, Version, one_format
 from polyvote.app.progress import printable, say
-from polyvote.common.errors import NotFoundError
+from polyvote.common.errors import InvalidInputError, NotFoundError
 from polyvote.common.options import JSON_ONLY, PredictOptions
 
 if TYPE_CHECKING:
@@ -23,6 +23,9 @@ def predict(
     paths: Annotated[list[Path], typer.Argument(metavar="PATH...", help="Files and folders.")],
     options: PredictOptions,
     loading: LoadOptions,
+    rank: Annotated[
+        bool, typer.Option("--rank", help="First list the images whose labels would teach most.")
+    ] = False,
     as_json: Json = False,
     as_csv: Csv = False,
 ) -> None:
@@ -30,12 +33,14 @@ def predict(
     from polyvote.common.machine import Stopwatch
     from polyvote.inference.csv_export import write_csv
     from polyvote.inference.postprocessing import Postprocessor
-    from polyvote.inference.replies import Failure, Timing
+    from polyvote.inference.replies import Failure, Predictions, Timing
     from polyvote.training.datasets import find_images
 
     one_format(as_json, as_csv)
     if not as_json:
         options = dataclasses.replace(options, **{n: getattr(PredictOptions, n) for n in JSON_ONLY})
+    if rank and options.top_k == 1:
+        raise InvalidInputError("--rank compares the two likeliest classes; give --top-k 2 or more")
     images = find_images(paths)
     ensemble, _ = open_version(version, loading, options)
     postprocessor = Postprocessor(ensemble.manifest, options)
@@ -44,7 +49,8 @@ def predict(
 
         def results() -> Iterator[Prediction | Failure]:
             nonlocal failed, total, unfamiliar
-            for result in ensemble.stream(images, options, timing):
+            stream = ensemble.stream(images, options, timing)
+            for result in Predictions(stream).ranked() if rank else stream:
                 failed, total = failed + isinstance(result, Failure), total + 1
                 unfamiliar += not isinstance(result, Failure) and bool(result.unfamiliar)
                 yield result

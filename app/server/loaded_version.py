@@ -117,7 +117,7 @@ class LoadedVersion:
             results = postprocessor.process(items, timing)
         for item, result in zip(items, results, strict=True) if track else ():
             if isinstance(result, Prediction):
-                self.drift.add(result, item.features, item.score)
+                self.drift.add(item, result)
         if options.explain and any(isinstance(result, Prediction) for result in results):
             with self._reserve(1):
                 await self._explain(self, functools.partial(ensemble.explain, items, results))

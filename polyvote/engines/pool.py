@@ -70,9 +70,7 @@ class MemberPool:
         manifest = bundle.manifest
         self._members, self._early_exit = manifest.members, manifest.early_exit_rule
         self._classes = len(manifest.labels)
-        # Copies are told, and previews made, from the first, and a student's may be tiny.
-        in_order = sorted(self._members, key=lambda member: member.is_student)
-        self.preprocessings = tuple(dict.fromkeys(member.preprocessing for member in in_order))
+        self.preprocessings = manifest.preprocessings
         positions = ({label: n for n, label in enumerate(m.labels)} for m in self._members)
         self._columns = [np.array([own[label] for label in manifest.labels]) for own in positions]
         self._specs = specs = model_specs(bundle, plan.precision, cache, features_of)

@@ -82,6 +82,12 @@ def prediction_sets(fused: Fused, thresholds: Probabilities) -> NDArray[np.bool_
     return admitted
 
 
+def margins(probabilities: Probabilities) -> Probabilities:
+    """For [images, classes], how far the likeliest class leads the next."""
+    second, first = np.partition(probabilities, -2, axis=1)[:, -2:].T
+    return np.asarray(first - second)
+
+
 def entropy(probabilities: Probabilities) -> Probabilities:
     """In nats, over the last axis."""
     return np.asarray(0 - (probabilities * np.log(probabilities + 1e-300)).sum(axis=-1))

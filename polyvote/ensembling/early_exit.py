@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from polyvote.common.arrays import Probabilities
 from polyvote.common.records import Record
+from polyvote.ensembling.calibration import margins
 from polyvote.ensembling.class_metrics import wilson_interval
 from polyvote.ensembling.fusion import Weights
 
@@ -124,8 +125,7 @@ def _weighted(members: Probabilities, weights: Weights | None) -> Probabilities:
 
 def _lead(totals: Probabilities) -> Probabilities:
     """In mean probability, given the sums [images, classes] of some members' answers."""
-    second, first = np.partition(totals, -2, axis=1)[:, -2:].T
-    return np.asarray((first - second) / totals.sum(axis=1))
+    return np.asarray(margins(totals) / totals.sum(axis=1))
 
 
 def _best_order(members: Probabilities, first: Sequence[int]) -> tuple[int, ...]:

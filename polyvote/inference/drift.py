@@ -6,12 +6,14 @@ say so. The limits are therefore on the size of a change.
 
 from collections import Counter, deque
 from dataclasses import dataclass, field
+from typing import Self
 
 import numpy as np
 from pydantic import BaseModel, Field
 
-from polyvote.common.arrays import Floats
+from polyvote.common.arrays import Floats, Probabilities
 from polyvote.common.options import DEFAULT_COVERAGE
+from polyvote.inference.pipeline import Item
 from polyvote.inference.replies import Prediction
 from polyvote.models.detector import Detector
 from polyvote.models.manifest import Manifest
@@ -20,8 +22,21 @@ WINDOW_IMAGES, MIN_IMAGES = 200, 50
 _BLOCK_IMAGES = 10  # the window moves by a block, so that it keeps only sums
 
 _MAX_UNFAMILIAR_SHARE, _MAX_UNFAMILIAR_IMAGES = 0.05, 5  # an alarm needs more than both
-_MAX_FEATURE_SHIFT = 0.4
+_MAX_FEATURE_SHIFT = 0.25
+_SHIFT_BY_LABELS = 0.3  # the further that the mean may lie if the classes are wholly others
 _MAX_REVIEW_RISE, _MAX_CONFIDENCE_FALL = 0.5, 0.25
+_MAX_GAMMA, _MAX_COLOUR_RATIO, _MAX_SHARPNESS_RATIO = 1.33, 2, 1.4
+_MARGIN_LEVELS = 3  # so that grey or black images are not held to ratios of next to nothing
+
+_REASONS = {
+    "unfamiliar_rate": "{recent:.0%} of the images are unlike the training images.",
+    "feature_shift": "Taken together, the images look different from the training images.",
+    "brightness": "The images' brightness has gone from {expected:.0f} to {recent:.0f}.",
+    "colour": "The strength of the images' colours has gone from {expected:.0f} to {recent:.0f}.",
+    "sharpness": "The images' sharpness has gone from {expected:.1f} to {recent:.1f}.",
+    "review_rate": "{recent:.0%} of the answers are unsure, where {expected:.0%} were.",
+    "confidence": "The mean confidence has fallen from {expected:.0%} to {recent:.0%}.",
+}
 
 
 class Signal(BaseModel):
@@ -29,6 +44,20 @@ class Signal(BaseModel):
     expected: float | None = Field(description="On the held-out images, if the version says.")
     limit: float | None = Field(description="Past it, the signal has drifted.")
     drifted: bool
+
+    @classmethod
+    def within(
+        cls,
+        recent: float,
+        expected: float | None,
+        low: float | None = None,
+        high: float | None = None,
+    ) -> Self:
+        """Of two limits, it has the one on the side where the recent images lie."""
+        falls = high is None or (low is not None and recent < (expected or 0))
+        limit = low if falls else high
+        drifted = limit is not None and (recent < limit if falls else recent > limit)
+        return cls(recent=recent, expected=expected, limit=limit, drifted=drifted)
 
 
 class LabelShare(BaseModel):
@@ -42,10 +71,7 @@ class DriftReport(BaseModel):
     drifted: bool | None = Field(description="Null with too few images, or nothing to go by.")
     reasons: list[str] = Field(description="In plain words: what has changed, or why it is null.")
     images: int = Field(description=f"In the window, which holds up to {WINDOW_IMAGES}.")
-    signals: dict[str, Signal] = Field(
-        description="`unfamiliar_rate`, `feature_shift`, `review_rate`, `confidence` and "
-        "`label_shift`, as far as the version can tell them."
-    )
+    signals: dict[str, Signal] = Field(description="Those that this version can tell, by name.")
     labels: dict[str, LabelShare] = Field(description="The share of the answers that each had.")
 
 
@@ -59,6 +85,7 @@ class _Sums:
     features: Floats | float = 0.0
     squared_scores: float = 0
     scored: int = 0
+    appearance: Probabilities | float = 0.0
 
 
 class DriftMonitor:
@@ -68,8 +95,7 @@ class DriftMonitor:
         self._manifest, self._detector = manifest, detector
         self._blocks = deque([_Sums()], WINDOW_IMAGES // _BLOCK_IMAGES)
 
-    def add(self, prediction: Prediction, features: Floats | None, score: float) -> None:
-        """`features` are the detector's standardised ones, and `score` is their length."""
+    def add(self, item: Item, prediction: Prediction) -> None:
         if (block := self._blocks[-1]).images == _BLOCK_IMAGES:
             self._blocks.append(block := _Sums())
         block.images += 1
@@ -77,10 +103,12 @@ class DriftMonitor:
         block.confidence += prediction.confidence
         block.unsure += prediction.confidence < DEFAULT_COVERAGE
         block.unfamiliar += bool(prediction.unfamiliar)
+        if item.appearance is not None:
+            block.appearance += item.appearance
         # Unfamiliar images have their own signal, and one far out would move the mean alone.
-        if features is not None and not prediction.unfamiliar:
-            block.features += features
-            block.squared_scores += score**2
+        if item.features is not None and not prediction.unfamiliar:
+            block.features += item.features
+            block.squared_scores += item.score**2
             block.scored += 1
 
     def report(self) -> DriftReport:
@@ -90,10 +118,11 @@ class DriftMonitor:
                 setattr(total, name, getattr(total, name) + value)
         labels = self._label_shares(total)
         signals = self._signals(total, labels) if total.images else {}
-        reasons = [_describe(name, own) for name, own in signals.items() if own.drifted]
+        reasons = [_REASONS[k].format_map(dict(own)) for k, own in signals.items() if own.drifted]
         drifted: bool | None = bool(reasons)
         if total.images < MIN_IMAGES:
             drifted, reasons = None, [f"It takes {MIN_IMAGES} images to tell."]
+            signals = {k: own.model_copy(update={"drifted": False}) for k, own in signals.items()}
         elif all(own.limit is None for own in signals.values()):
             drifted, reasons = None, ["This version has no held-out figures; run `optimize`."]
         return DriftReport(
@@ -122,27 +151,40 @@ class DriftMonitor:
 
     def _signals(self, total: _Sums, labels: dict[str, LabelShare]) -> dict[str, Signal]:
         images, held_out, signals = total.images, self._manifest.held_out_metrics, {}
-
-        def signal(
-            recent: float, expected: float | None, limit: float | None, *, falls: bool = False
-        ) -> Signal:
-            past = limit is not None and (recent < limit if falls else recent > limit)
-            drifted = past and images >= MIN_IMAGES
-            return Signal(recent=recent, expected=expected, limit=limit, drifted=drifted)
-
+        gaps = [abs(x.recent - x.expected) for x in labels.values() if x.expected is not None]
         if self._detector:
-            limit = max(_MAX_UNFAMILIAR_SHARE, _MAX_UNFAMILIAR_IMAGES / images)
-            signals["unfamiliar_rate"] = signal(total.unfamiliar / images, 0, min(1, limit))
+            limit = min(1, max(_MAX_UNFAMILIAR_SHARE, _MAX_UNFAMILIAR_IMAGES / images))
+            signals["unfamiliar_rate"] = Signal.within(total.unfamiliar / images, 0, high=limit)
             shift = _feature_shift(self._detector, total)
-            signals["feature_shift"] = signal(shift, 0, _MAX_FEATURE_SHIFT)
+            limit = _MAX_FEATURE_SHIFT + _SHIFT_BY_LABELS * sum(gaps) / 2
+            signals["feature_shift"] = Signal.within(shift, 0, high=limit)
+        if appearance := self._manifest.appearance:
+            # What images of these very classes were like, since classes differ in it too.
+            counts = np.array([total.labels[label] for label in self._manifest.labels])
+            expected = counts @ np.array(appearance.by_class) / images
+            signals |= _appearance_signals(np.asarray(total.appearance) / images, expected)
         rate, mean = (held_out.review_rate, held_out.confidence) if held_out else (None, None)
         most = None if rate is None else min(1, rate + _MAX_REVIEW_RISE)
         least = None if mean is None else max(0, mean - _MAX_CONFIDENCE_FALL)
-        signals["review_rate"] = signal(total.unsure / images, rate, most)
-        signals["confidence"] = signal(total.confidence / images, mean, least, falls=True)
+        signals["review_rate"] = Signal.within(total.unsure / images, rate, high=most)
+        signals["confidence"] = Signal.within(total.confidence / images, mean, low=least)
         # No limit: traffic is seldom as balanced as a training set, and often comes class by class.
-        gaps = [abs(x.recent - x.expected) for x in labels.values() if x.expected is not None]
-        return signals | ({"label_shift": signal(sum(gaps) / 2, 0, None)} if gaps else {})
+        return signals | ({"label_shift": Signal.within(sum(gaps) / 2, 0)} if gaps else {})
+
+
+def _appearance_signals(recent: Probabilities, expected: Probabilities) -> dict[str, Signal]:
+    level, colour, sharpness = expected[0], expected[1], np.exp(expected[2])
+    darkest, brightest = (255 * (level / 255) ** gamma for gamma in (_MAX_GAMMA, 1 / _MAX_GAMMA))
+    palest, strongest = colour / _MAX_COLOUR_RATIO, colour * _MAX_COLOUR_RATIO
+    softest, sharpest = sharpness / _MAX_SHARPNESS_RATIO, sharpness * _MAX_SHARPNESS_RATIO
+    margin = _MARGIN_LEVELS
+    return {
+        "brightness": Signal.within(
+            recent[0], level, min(darkest, level - margin), max(brightest, level + margin)
+        ),
+        "colour": Signal.within(recent[1], colour, palest - margin, strongest + margin),
+        "sharpness": Signal.within(np.exp(recent[2]), sharpness, softest, sharpest),
+    }
 
 
 def _feature_shift(detector: Detector, total: _Sums) -> float:
@@ -151,12 +193,3 @@ def _feature_shift(detector: Detector, total: _Sums) -> float:
         return 0
     squared = float(detector.lengths(np.atleast_2d(total.features))[0]) ** 2
     return float(np.sqrt(max(0, squared - total.squared_scores) / (images * (images - 1))))
-
-
-def _describe(name: str, signal: Signal) -> str:
-    return {
-        "unfamiliar_rate": "{recent:.0%} of the images are unlike the training images.",
-        "feature_shift": "Taken together, the images look different from the training images.",
-        "review_rate": "{recent:.0%} of the answers are unsure, where {expected:.0%} were.",
-        "confidence": "The mean confidence has fallen from {expected:.0%} to {recent:.0%}.",
-    }[name].format_map(dict(signal))

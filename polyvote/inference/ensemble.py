@@ -73,6 +73,7 @@ class Ensemble:
             self.manifest.member_names,
             detector,
             rejects_blanks=bool(stored and stored.rejects_blanks),
+            measures_appearance=bool(self.manifest.appearance),
         )
         self.runtime = Runtime.model_validate(self.selection.plan, from_attributes=True)
 

@@ -24,6 +24,7 @@ from polyvote.engines.pool import MemberPool, Prepared
 from polyvote.images import read_image
 from polyvote.images.inputs import EncodedArray, ImageSource, check_array, read_file
 from polyvote.inference.replies import Timing
+from polyvote.models.appearance import measure
 from polyvote.models.detector import Detector, is_blank
 
 Output = Probabilities | PolyvoteError
@@ -43,6 +44,7 @@ class Item:
     features: Floats | None = None
     """As the detector standardised them."""
     score: float = 0.0
+    appearance: Probabilities | None = None
     decode_ms: float = 0.0
 
 
@@ -56,9 +58,10 @@ class Pipeline:
         detector: Detector | None,
         *,
         rejects_blanks: bool,
+        measures_appearance: bool,
     ) -> None:
         self._pool, self._member_names, self.detector = pool, member_names, detector
-        self._rejects_blanks = rejects_blanks
+        self._rejects_blanks, self._measures_appearance = rejects_blanks, measures_appearance
         self.batch_size, self.preprocessings = pool.batch_size, pool.preprocessings
         self.input_pixels = sum(each.height * each.width for each in pool.preprocessings)
 
@@ -146,6 +149,9 @@ class Pipeline:
                 item.unfamiliar = not score <= 1 or (
                     self._rejects_blanks and is_blank(item.inputs[0])
                 )
+        if self._measures_appearance:
+            for item, own in zip(items, measure([item.inputs[0] for item in items]), strict=True):
+                item.appearance = own
         finite = np.isfinite(outputs.probabilities.sum(axis=(0, 2)))
         for index, item in enumerate(items):
             if finite[index]:

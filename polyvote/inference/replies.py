@@ -2,6 +2,7 @@
 
 import heapq
 import html
+import math
 import operator
 from collections.abc import Iterable, Sequence
 from typing import Self
@@ -119,6 +120,17 @@ class Failure(BaseModel):
 
 class Predictions(list[Prediction | Failure]):
     """A list with one result for each image, which a notebook shows as a table."""
+
+    def ranked(self) -> Predictions:
+        """First those whose labels would teach the most: the closest calls between two classes."""
+
+        def margin(result: Prediction | Failure) -> float:
+            if isinstance(result, Failure):
+                return math.inf
+            first, second, *_ = *heapq.nlargest(2, result.probabilities.values()), 0.0
+            return first - second
+
+        return Predictions(sorted(self, key=margin))
 
     def _repr_html_(self) -> str:
         rows = [

@@ -21,6 +21,7 @@ from polyvote.ensembling.fusion import Fused, Fusion, calibrated_as
 from polyvote.ensembling.metrics import Baseline, MeasuredOn, Metrics
 from polyvote.ensembling.operating_point import OperatingPoint
 from polyvote.images.preprocessing import Preprocessing
+from polyvote.models.appearance import Appearance
 from polyvote.models.variants import Variant
 
 FORMAT_VERSION = 1
@@ -128,6 +129,7 @@ class Manifest(Record):
     """For the rules and the mode that a caller may choose instead of the version's own."""
     operating_point: OperatingPoint | None = None
     detector: StoredDetector | None = None
+    appearance: Appearance | None = None
     metrics: dict[MeasuredOn, Metrics] = Field(default_factory=dict)
     baseline: Baseline | None = None
     training: TrainingRecord | None = None
@@ -169,6 +171,8 @@ class Manifest(Record):
             raise ValueError("the early exit was fitted for another number of members")
         if self.detector and self.detector.member != self.members[self.first_voter].name:
             raise ValueError("the detector of unfamiliar images must read the first member to vote")
+        if self.appearance and len(self.appearance.by_class) != len(self.labels):
+            raise ValueError("the appearance was measured for another number of labels")
         if self.mode == "adaptive" and self.fusion.rule != self.adaptive_rule:
             raise ValueError(_ONE_RULE.format(self.adaptive_rule))
         if (point := self.operating_point) and (
@@ -291,6 +295,12 @@ class Manifest(Record):
     def first_voter(self) -> int:
         """The position of the one member that votes on every image in either mode."""
         return self.early_exit_rule.order[0]
+
+    @property
+    def preprocessings(self) -> tuple[Preprocessing, ...]:
+        """Copies are told, and previews made, from the first. So a student's, if tiny, is last."""
+        in_order = sorted(self.members, key=lambda member: member.is_student)
+        return tuple(dict.fromkeys(member.preprocessing for member in in_order))
 
     @property
     def reference(self) -> str:

@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -166,3 +167,16 @@ def test_the_libraries_telemetry_is_off_before_they_can_load():
     found = json.loads(subprocess.check_output([sys.executable, "-c", code], env=clean))
     names = "ORT_DISABLE_TELEMETRY", "OPENVINO_TELEMETRY_OPTOUT", "HF_HUB_DISABLE_TELEMETRY"
     assert [found[name] for name in names] == ["1"] * 3
+
+
+def test_rank_lists_the_closest_calls_first(cli, colours, tmp_path):
+    # `spread` is the least confident, but `torn` has the smallest lead.
+    shades = {"clear": RED, "spread": (140, 116, 104), "torn": (200, 190, 0)}
+    for name, colour in shades.items():
+        write(tmp_path / "photos" / f"{name}.png", picture(colour))
+    write(tmp_path / "photos" / "broken.png", b"")
+    command = "predict", colours, tmp_path / "photos", "--rank", "--json", *REFERENCE
+    torn, spread, *_ = ranked = cli(*command).json()["predictions"]
+    assert [Path(each["filename"]).stem for each in ranked] == ["torn", "spread", "clear", "broken"]
+    assert spread["confidence"] < torn["confidence"]
+    assert "--top-k 2" in cli(*command, "--top-k", 1, fails=True).err
