@@ -3,20 +3,25 @@
 A look-up that fails says what there is instead.
 """
 
+import contextlib
 import json
 from collections.abc import Mapping
 from datetime import UTC, datetime
+from typing import Literal
 
+from pydantic import Field
 from sqlalchemy import insert, select, update
-from sqlalchemy.orm import Session
+from sqlalchemy.orm import Session, aliased
 
 from polyvote.common.errors import ConflictError, NotFoundError
-from polyvote.common.records import Record, Reference, validating
+from polyvote.common.records import LIVE, Record, Reference, validating
+from polyvote.ensembling.metrics import PairedCounts
 from polyvote.models.manifest import Manifest, Member
 from polyvote.models.variants import Variant
 from polyvote.registry.tables import (
     AliasMoveRow,
     AliasRow,
+    ComparisonRow,
     EnsembleRow,
     IdentityRow,
     MemberRow,
@@ -35,11 +40,25 @@ class AliasMove(Record):
     moved_at: datetime
 
 
+class PairedComparison(Record):
+    """What `evaluate --against` last found for two versions, on the same images."""
+
+    version: int
+    against: str = Field(description="The other version, as NAME@VERSION.")
+    images: int
+    gained: int = Field(description="Images that only `version` gets right.")
+    lost: int = Field(description="Images that only the other one gets right.")
+    p_value: float = Field(description="Of McNemar's exact test.")
+    verdict: Literal["better", "worse", "unclear"] = Field(description="On `version`.")
+
+
 class EnsembleEntry(Record):
     name: str
     aliases: dict[str, int]
     versions: list[Manifest]
     history: list[AliasMove]
+    rollback_version: int | None
+    comparisons: list[PairedComparison]
 
 
 def identity(session: Session) -> IdentityRow:
@@ -115,6 +134,32 @@ def rollback_target(session: Session, name: str, alias: str) -> int:
     raise ConflictError(f"{name}@{alias} has no earlier version to go back to")
 
 
+def comparisons(session: Session, ensemble: EnsembleRow) -> list[PairedComparison]:
+    other = aliased(VersionRow)
+    query = (
+        select(ComparisonRow, VersionRow.number, EnsembleRow.name, other.number)
+        .join(VersionRow, VersionRow.id == ComparisonRow.version_id)
+        .join(other, other.id == ComparisonRow.other_id)
+        .join(EnsembleRow, EnsembleRow.id == other.ensemble_id)
+        .where(VersionRow.ensemble_id == ensemble.id)
+        .order_by(VersionRow.number, other.id)
+    )
+    found = []
+    for row, number, other_name, other_number in session.execute(query):
+        counts = PairedCounts(row.images, row.gained, row.lost)
+        better = PairedCounts(row.images, row.lost, row.gained).is_clearly_worse
+        found.append(
+            PairedComparison(
+                version=number,
+                against=str(Reference(other_name, other_number)),
+                **counts._asdict(),
+                p_value=counts.p_value,
+                verdict="worse" if counts.is_clearly_worse else "better" if better else "unclear",
+            )
+        )
+    return found
+
+
 def placements(session: Session, name: str) -> dict[str, str]:
     query = select(PlacementRow.file_hash, PlacementRow.part).join(EnsembleRow)
     return dict(session.execute(query.where(EnsembleRow.name == name)).all())
@@ -159,6 +204,9 @@ def all_members(session: Session) -> list[Member]:
 def read_entry(session: Session, name: str) -> EnsembleEntry:
     ensemble = find_ensemble(session, name)
     versions = select(VersionRow).filter_by(ensemble_id=ensemble.id).order_by(VersionRow.number)
+    rollback_version = None
+    with contextlib.suppress(ConflictError):
+        rollback_version = rollback_target(session, name, LIVE)
     return EnsembleEntry(
         name=name,
         aliases=aliases(session, ensemble),
@@ -172,6 +220,8 @@ def read_entry(session: Session, name: str) -> EnsembleEntry:
             )
             for move in alias_moves(session, ensemble)
         ],
+        rollback_version=rollback_version,
+        comparisons=comparisons(session, ensemble),
     )
 
 

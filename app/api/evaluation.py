@@ -141,11 +141,27 @@ def run_evaluation(name: str, data: Path, options: EvaluateOptions) -> Evaluatio
     report_failures(result.failures)
     if options.report:
         from polyvote.app.reports import write_report
+        from polyvote.app.reports.findings import short_path
 
-        shown = [results.gather_report_data(e, own.scores, paths, options) for e, own in scored]
+        source, left_out = short_path(data.resolve()), _describe_omissions(result)
+        shown = [
+            results.gather_report_data(
+                e, own.scores, paths, options, data=source, left_out=left_out
+            )
+            for e, own in scored
+        ]
         write_report(shown, options.report)
         say(f"Wrote {options.report}.")
     return result
+
+
+def _describe_omissions(result: Evaluation) -> str:
+    from polyvote.training.holdout import describe_left_out
+
+    sentences = [describe_left_out(result.left_out_by_reason)] if result.left_out else []
+    if result.failures:
+        sentences.append(f"Left out {len(result.failures):,} file(s) that could not be read.")
+    return " ".join(sentences) or "No image was left out."
 
 
 def _score(name: str, listing: Listing, options: EvaluateOptions) -> tuple[Ensemble, Holdout]:

@@ -1,13 +1,14 @@
 """Self-contained HTML pages: on how well ensembles do, and on a data set's flaws."""
 
 from collections.abc import Sequence
+from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import jinja2
 
-from polyvote.app.reports.findings import Findings, picture, short_path
+from polyvote.app.reports.findings import Findings, distinguishing_parts, picture, short_path
 from polyvote.evaluation.results import ReportData
 from polyvote.images import Reading
 
@@ -26,8 +27,14 @@ def write_report(
 
 def write_audit_report(audit: Audit, listing: Listing, reading: Reading, path: Path) -> None:
     labels = {str(sample.path): sample.label for sample in listing.samples}
+    parts = distinguishing_parts([*labels, *audit.masks, *(f.filename for f in audit.unreadable)])
     _write(
-        "audit.html", path, audit=audit, labels=labels, picture=partial(picture, reading=reading)
+        "audit.html",
+        path,
+        audit=audit,
+        labels=labels,
+        picture=partial(picture, reading=reading),
+        short=partial(short_path, parts=parts),
     )
 
 
@@ -40,5 +47,5 @@ def _write(template: str, path: Path, **values: object) -> None:
         lstrip_blocks=True,
     )
     templates.filters["percent"] = "{:.1%}".format
-    templates.filters["short"] = short_path
+    templates.globals |= {"written_at": datetime.now(UTC), "zip": zip}
     path.write_text(templates.get_template(template).render(values), "utf-8", errors="replace")

@@ -1,6 +1,7 @@
 """The figures of a report, worked out from an ensemble's answers."""
 
 import contextlib
+from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -44,9 +45,17 @@ def picture(path: Path | str, reading: Reading) -> str | None:
     return None
 
 
-def short_path(path: Path | str) -> str:
+def short_path(path: Path | str, parts: int = 2) -> str:
     """A report is handed around, and need not show where its maker keeps things."""
-    return "/".join(Path(path).parts[-2:])
+    return Path(*Path(path).parts[-parts:]).as_posix()
+
+
+def distinguishing_parts(paths: Iterable[Path | str]) -> int:
+    """How many of their last parts it takes to tell these paths apart, and at least two."""
+    distinct, parts = {Path(path).parts for path in paths}, 2
+    while len({each[-parts:] for each in distinct}) < len(distinct):
+        parts += 1
+    return parts
 
 
 def _share(hits: NDArray[np.bool_]) -> Share | None:
@@ -69,6 +78,14 @@ class Findings:
         self.caught = errors_caught(entropy(self._probabilities), self._right)
         first = evidence.members[0]
         self.caught_alone = errors_caught(entropy(first), first.argmax(axis=1) == self._truth)
+
+    def worst_classes(self) -> list[str]:
+        """Those with the lowest recall, unless all have the same."""
+        classes = self.metrics.classes.items()
+        recalls = {label: own.recall for label, own in classes if own.recall is not None}
+        lowest = min(recalls.values())
+        worst = [label for label, recall in recalls.items() if recall == lowest]
+        return worst if len(worst) < len(recalls) else []
 
     def confusion(self) -> tuple[list[str], list[list[int]]]:
         """Of many classes, those that most errors involve."""
@@ -116,10 +133,10 @@ class Findings:
             self._probabilities[range(len(self._truth)), self._truth],
         )
         ranked = [index for index in np.argsort(believed, kind="stable") if not self._right[index]]
-        found = []
+        found, parts = [], distinguishing_parts(evidence.paths)
         for index in ranked[:_MOST_SUSPECTS]:
             path = evidence.paths[index]
             given, predicted = (evidence.labels[c[index]] for c in (self._truth, self._winners))
-            shown = short_path(path), picture(path, evidence.reading)
+            shown = short_path(path, parts), picture(path, evidence.reading)
             found.append(Suspect(*shown, given, predicted, self._confidence[index]))
         return found

@@ -37,6 +37,9 @@ class ReportData:
     costs: NDArray[np.float64]  # of each member
     cost_unit: str
     provenance_known: bool = True  # False where members do not record what they learned from
+    mode: Mode = "full"
+    data: str | None = None  # its name, unless the title has it
+    left_out: str | None = None  # in sentences
 
 
 class Sets(Record):
@@ -145,7 +148,13 @@ def compare(
 
 
 def gather_report_data(
-    ensemble: Ensemble, scores: Scores, paths: Sequence[Path], options: PredictOptions
+    ensemble: Ensemble,
+    scores: Scores,
+    paths: Sequence[Path],
+    options: PredictOptions,
+    *,
+    data: str,
+    left_out: str,
 ) -> ReportData:
     manifest, members, postprocessor = (
         ensemble.manifest,
@@ -167,4 +176,7 @@ def gather_report_data(
         costs=scores.costs_ms + scores.shared_ms * (np.arange(len(scores.costs_ms)) == 0),
         cost_unit="ms an image",
         provenance_known=not manifest.unrecorded_members,
+        mode=postprocessor.mode,
+        data=data,
+        left_out=left_out,
     )

@@ -27,6 +27,7 @@ def write_csv(
     columns = ["filename", "label", "confidence", "agreement", "error"]
     columns += [f"p({label})" for label in labels]
     columns += ["entropy", "needs_review", "prediction_set", *last, "unfamiliar", "review_reasons"]
+    columns += ["votes"]  # programs read the columns by position, so new ones go at the end
     # Text is quoted, so that it stays one cell where a spreadsheet splits at semicolons.
     writer = csv.DictWriter(
         file, columns, extrasaction="ignore", quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n"
@@ -56,4 +57,5 @@ def _cells(result: Prediction | Failure) -> dict[str, str | float]:
         "unfamiliar": {True: "yes", False: "no", None: ""}[result.unfamiliar],
         "review_reasons": " ".join(result.review_reasons),
         "prediction_set": " | ".join(result.prediction_set or ()),
+        "votes": " | ".join(f"{v.member}: {v.label} ({v.confidence:.3f})" for v in result.votes),
     }

@@ -1,50 +1,36 @@
 // Talks to the server: asks for a key when one is needed, and waits when the server is busy.
 
-import { byId } from "./dom.js";
+import { CREDENTIALS, askForKey, authorization, storedKey } from "./key.js";
 
-export const CSV_PATH = "console/predictions.csv";
 const MAX_RETRIES = 10;
 
-export function askForKey(reason) {
-  const dialog = byId("key-dialog");
-  byId("key-reason").textContent = reason;
-  byId("key").value = dialog.returnValue = "";
-  dialog.showModal();
-  return new Promise((resolve) => {
-    const closed = () => {
-      if (dialog.returnValue) sessionStorage.setItem("key", byId("key").value.trim());
-      resolve(Boolean(dialog.returnValue));
-    };
-    dialog.addEventListener("close", closed, { once: true });
-  });
-}
-
-export async function call(method, path, body) {
-  const isJson = body && !(body instanceof FormData);
-  const needed = method === "GET" || path.startsWith("predict") || path === CSV_PATH ? "API key" : "admin token";
-  const earlierKey = sessionStorage.getItem("key") ?? "";
-  for (let waits = 0, refusals = 0; ; ) {
-    const key = sessionStorage.getItem("key");
-    const headers = {
-      ...(key && { Authorization: `Bearer ${key}` }),
-      ...(isJson && { "Content-Type": "application/json" }),
-    };
-    const sent = fetch(path, { method, headers, body: isJson ? JSON.stringify(body) : body });
-    const response = await sent.catch(() => {
+// `needs` is the role to ask for after a 401. `read` names the method that reads the reply.
+export async function call(method, path, { body, needs = "api_key", read = "json", signal, onBusy } = {}) {
+  const isJson = body?.constructor === Object;
+  for (let retries = 0; ; ) {
+    const key = storedKey();
+    const headers = { ...authorization(key), ...(isJson && { "Content-Type": "application/json" }) };
+    const response = await fetch(path, { method, headers, signal, body: isJson ? JSON.stringify(body) : body }).catch(() => {
+      signal?.throwIfAborted();
       throw new Error("The server cannot be reached. Is it still running?");
     });
-    if (response.ok) return path === CSV_PATH ? response.text() : response.json();
+    if (response.ok) return response.status === 204 ? null : response[read]();
     if (response.status === 401) {
-      sessionStorage.setItem("key", earlierKey); // a slip must not cost a key that served for reading
-      if (await askForKey(refusals++ ? `That is not the ${needed}.` : `This needs the ${needed}.`)) continue;
-      throw new Error(`This needs the ${needed}. Press Key to enter it.`);
+      const reason = `This needs the ${CREDENTIALS[needs]}${needs === "feedback" ? " or the admin token" : ""}.`;
+      if (key !== storedKey() || (await askForKey(reason, needs))) continue;
+      throw new Error(`${reason} Press Key to enter it.`);
     }
-    if (response.status === 429 && waits++ < MAX_RETRIES) {
-      await new Promise((resume) => setTimeout(resume, 1000 * response.headers.get("Retry-After")));
-      continue;
-    }
-    const { error } = await response.json().catch(() => ({}));
-    const message = error?.message ?? `The server answered ${response.status}.`;
-    throw Object.assign(new Error(message), { code: error?.code, status: response.status });
+    if (response.status !== 429 || retries++ >= MAX_RETRIES) throw await refusal(response);
+    onBusy?.();
+    const seconds = parseFloat(response.headers.get("Retry-After"));
+    await new Promise((resume) => setTimeout(resume, 1000 * (Number.isNaN(seconds) ? 1 : seconds)));
   }
+}
+
+async function refusal(response) {
+  const { status } = response;
+  const { error } = await response.json().catch(() => ({})); // a proxy's errors are not JSON
+  const preface = status === 429 ? "The server is too busy: " : status >= 500 ? "The server failed: " : "";
+  const message = error?.message ? preface + error.message : `The server answered ${status}.`;
+  return Object.assign(new Error(message), { code: error?.code, status });
 }

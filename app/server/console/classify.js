@@ -1,45 +1,36 @@
 // The page on which images are classified.
 
-import { call } from "./api.js";
+import { chosenOptions, setUpChoice } from "./choice.js";
+import { downloadCsv } from "./csv.js";
+import { byId, count, element, fill, percent, withCode } from "./dom.js";
+import { chosenFiles, droppedFiles } from "./files.js";
+import { attempt, clearProblem, showProblem } from "./notices.js";
+import { addMaps, classify, lacksMap, referenceOf } from "./predict.js";
 import { renderResult } from "./result.js";
-import { attempt, byId, count, element, percent } from "./dom.js";
-import { chosenFiles, downloadCsv, droppedFiles } from "./files.js";
+import { findVersion, onRefresh, refresh, state } from "./state.js";
 
 const FILES_PER_REQUEST = 8;
-const MAX_CLASSES = 50;
 const ORDERS = {
   added: () => 0,
   uncertainty: (a, b) => (b.result.uncertainty?.entropy ?? 99) - (a.result.uncertainty?.entropy ?? 99),
   label: (a, b) => (a.result.label ?? "").localeCompare(b.result.label ?? ""),
 };
 
-let images = []; // each has a name and a file; once classified, a result, a reply and a node
-let round = 0; // results that were asked for in an earlier round are dropped
-let busy = false;
+let images = [];
+let running = null; // the AbortController of the work in progress
+let serverIsBusy = false;
+const downloaded = new WeakSet(); // results
 
-const classified = () => images.filter((image) => image.result).sort(ORDERS[byId("sort").value]);
+const finished = () => images.filter((image) => image.result).sort(ORDERS[byId("sort").value]);
 
-export function offerVersions(ensembles) {
-  const select = byId("ensemble");
-  const chosen = select.value;
-  const options = ensembles.flatMap(({ name, versions }) =>
-    versions.toReversed().map(({ version, aliases }) => {
-      const value = `${name}@${version}`;
-      const option = element("option", { value }, aliases.length ? `${value} (${aliases.join(", ")})` : value);
-      return Object.assign(option, { live: aliases.includes("live") });
-    }),
-  );
-  select.replaceChildren(...options);
-  // Results on the page belong to the version that gave them. With none, the live one comes first.
-  const kept = images.length && options.find((option) => option.value === chosen);
-  const lives = options.filter((option) => option.live);
-  const sameName = lives.find((option) => option.value.split("@")[0] === chosen.split("@")[0]);
-  select.value = (kept || sameName || lives[0] || options[0])?.value ?? "";
-  if (images.length && !kept) startAgain();
-  else if (images.length) attempt(work);
-}
+export const answeredImages = () => finished().filter(({ result }) => !result.error);
 
 export function setUpClassify() {
+  setUpChoice(startAgain);
+  onRefresh(() => {
+    describeKeeping();
+    show();
+  });
   for (const kind of ["files", "folder"]) {
     byId(`choose-${kind}`).onclick = () => byId(kind).click();
     byId(kind).onchange = ({ target }) => {
@@ -58,19 +49,25 @@ export function setUpClassify() {
     dragging(false)(event);
     if (!byId("classify-page").hidden) attempt(async () => add(await droppedFiles(event.dataTransfer)));
   };
-  byId("ensemble").onchange = startAgain;
-  byId("explain").onchange = ({ target }) => {
-    byId("results").classList.toggle("plain", !target.checked);
-    if (target.checked && images.some(({ result }) => !result?.error && !result?.explanation)) startAgain();
-  };
-  byId("resume").onclick = () => attempt(work);
+  byId("explain").onchange = byId("resume").onclick = () => attempt(work);
   byId("sort").onchange = show;
-  byId("download").onclick = () => attempt(() => downloadCsv(byId("ensemble").value, classified()));
+  byId("download").onclick = () => attempt(download);
   byId("clear").onclick = () => {
     images = [];
     startAgain();
     byId("choose-files").focus();
   };
+  window.onbeforeunload = (event) => {
+    if (images.some(({ result }) => !downloaded.has(result))) event.preventDefault();
+  };
+}
+
+function describeKeeping() {
+  const size = state.session.review_queue;
+  const kept = size
+    ? `It keeps those that you label, and the latest ${size.toLocaleString()} that need review.`
+    : "They are not kept, unless you label them.";
+  fill("kept", `They are classified on this server. ${kept}`);
 }
 
 function add(found) {
@@ -79,71 +76,87 @@ function add(found) {
   return work();
 }
 
+async function download() {
+  const all = [...finished(), ...images.filter((image) => !image.result)].map((image) => ({ ...image }));
+  await downloadCsv(chosenOptions().ensemble, all);
+  for (const { result } of all) if (result) downloaded.add(result);
+}
+
 function startAgain() {
-  round += 1;
-  images = images.map(({ name, file }) => ({ name, file }));
-  show();
-  attempt(work);
+  running?.abort();
+  running = null;
+  images = images.map(({ name, file, counted, given }) => ({ name, file, counted, given }));
+  clearProblem();
+  work().catch(showProblem);
+}
+
+// The next images that can share a request: answers come first, and then missing maps.
+function nextBatch() {
+  const waiting = images.filter((image) => !image.result);
+  if (waiting.length) return waiting.filter((image) => image.counted === waiting[0].counted).slice(0, FILES_PER_REQUEST);
+  const unmapped = byId("explain").checked ? images.filter(lacksMap) : [];
+  return unmapped.filter((image) => image.reply === unmapped[0].reply);
 }
 
 async function work() {
-  if (busy) return;
-  busy = true;
+  if (running) return show();
+  const { signal } = (running = new AbortController());
+  const onBusy = () => {
+    serverIsBusy = true;
+    show();
+  };
   try {
-    for (let next; (next = images.filter((image) => !image.result).slice(0, FILES_PER_REQUEST)).length; ) {
-      const asked = round;
+    for (let batch; !signal.aborted && (batch = nextBatch()).length; ) {
+      serverIsBusy = false;
       show();
-      await classify(next).catch((error) => {
-        if (asked === round) throw error;
-      });
+      if (batch[0].result) await addMaps(batch, { signal, onBusy });
+      else await answer(batch, { signal, onBusy });
     }
   } finally {
-    busy = false;
+    if (!signal.aborted) running = null;
     show();
   }
 }
 
-async function classify(batch) {
-  const form = new FormData();
-  for (const image of batch) {
-    const readable = await image.file.slice(0, 1).arrayBuffer().catch(() => null);
-    if (readable) form.append("files", image.file, "image");
-    else image.result = { error: { code: "unreadable", message: "The file has changed or gone since it was chosen." } };
-  }
-  batch = batch.filter((image) => !image.result);
-  if (!batch.length) return;
-  const options = { ensemble: byId("ensemble").value, explain: byId("explain").checked, preview: true, top_k: MAX_CLASSES };
-  let reply;
-  try {
-    reply = await call("POST", `predict?${new URLSearchParams(options)}`, form);
-  } catch (error) {
-    // A request that is too large, or has no good image, is refused as a whole.
-    const ofAnImage = [413, 422].includes(error.status) || error.code === "inference_failed";
-    if (!ofAnImage || error.code === "invalid_input") throw error;
-    if (batch.length === 1) batch[0].result = { error: { code: error.code ?? "too_large", message: error.message.replace(/^image: /, "") } };
-    else for (const image of batch) await classify([image]);
-    return;
-  }
-  batch.forEach((image, index) => Object.assign(image, { reply, result: reply.predictions[index] }));
+async function answer(batch, request) {
+  const options = chosenOptions();
+  await classify(batch, { ...options, explain: byId("explain").checked }, request);
+  const reply = batch.find((image) => image.reply)?.reply;
+  if (reply && reply.version !== findVersion(options.ensemble)?.version) await refresh(); // the alias has moved
 }
 
 function show() {
-  const done = classified();
-  byId("results").replaceChildren(...done.map((image) => (image.node ??= renderResult(image))));
+  const done = finished();
+  const cards = done.map(renderResult);
+  // Replacing cards that have not changed would take the keyboard's focus from them.
+  const list = byId("results");
+  const wanted = new Set(cards);
+  for (const card of [...list.children]) if (!wanted.has(card)) card.remove();
+  let next = list.firstChild;
+  for (const card of cards) {
+    if (card === next) next = next.nextSibling;
+    else list.insertBefore(card, next);
+  }
+  list.classList.toggle("plain", !byId("explain").checked);
   byId("tools").hidden = !images.length;
-  byId("resume").hidden = busy || done.length === images.length;
-  const reply = done.find((image) => image.reply)?.reply;
+  byId("resume").hidden = Boolean(running) || !nextBatch().length;
+  const progress = `${done.length < images.length ? `${done.length} of ` : ""}${count(images.length, "image")}`;
+  fill("summary", element("strong", {}, progress), facts(done).map((fact) => withCode(` · ${fact}`)));
+}
+
+function facts(done) {
+  const replies = done.map((image) => image.reply).filter(Boolean);
+  const reply = replies.at(-1);
   const failed = done.filter(({ result }) => result.error).length;
   const { coverage, note } = reply?.calibration ?? {};
-  const progress = done.length < images.length ? `${done.length} of ${count(images.length, "image")}` : count(images.length, "image");
-  const facts = [
+  const activity = serverIsBusy ? "the server is busy, waiting…" : done.length < images.length ? "working…" : "adding maps…";
+  return [
     reply && `${done.filter(({ result }) => result.needs_review).length} to review`,
     failed && `${failed} could not be read`,
+    ...new Set(replies.map((each) => `${referenceOf(each)} by ${each.fusion}, in ${each.mode} mode`)),
     reply && `${reply.runtime.engine} ${reply.runtime.precision} on ${reply.runtime.device}`,
     coverage && `calibrated for ${percent(coverage, 0)} coverage`,
-    note && `no guarantee: ${note.replaceAll("`", "")}`,
-    busy && done.length < images.length && "working…",
-  ];
-  const words = facts.filter(Boolean).map((fact) => ` · ${fact}`);
-  byId("summary").replaceChildren(...(images.length ? [element("strong", {}, progress), ...words] : []));
+    note && `no guarantee: ${note}`,
+    running && activity,
+  ].filter(Boolean);
 }

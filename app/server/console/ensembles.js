@@ -1,135 +1,160 @@
-// The page on which versions are browsed, compared, promoted and rolled back.
+// The page on which an ensemble's versions are browsed, compared, promoted and watched.
 
 import { call } from "./api.js";
-import { attempt, byId, count, element, percent, table } from "./dom.js";
+import { VERDICTS, accuracy, compare, describePair } from "./compare.js";
+import { byId, count, dateTime, element, fill, offer, option, singleClick } from "./dom.js";
+import { renderDrift } from "./drift.js";
+import { promote, rollBack, setUpMoves, startShadow, stopShadow } from "./moves.js";
+import { attempt } from "./notices.js";
+import { renderShadow } from "./shadow.js";
+import { defaultName, findEnsemble, findVersion, onRefresh, pinnedReference, state } from "./state.js";
 
-let picked = []; // at most two paths of versions, to compare
-let moving = false;
+const MAX_MOVES = 8; // older ones are folded away
 
-const accuracy = (found) =>
-  found
-    ? [percent(found.accuracy), " ", element("small", {}, found.accuracy_interval.map((end) => percent(end)).join(" to "))]
-    : element("small", {}, "not measured");
+let ticked; // the first of two versions to compare, which may belong to another ensemble
+let drawn; // the ensemble on the page; reports that were fetched for another are dropped
 
-const day = (time) => new Date(time).toLocaleString(undefined, { dateStyle: "medium", timeStyle: "short" });
-
-function state({ state, runtime, error }) {
-  if (error) return element("span.tag.bad", { title: error.message }, `failed: ${error.code}`);
-  return runtime ? `${runtime.precision} on ${runtime.device}` : element("small", {}, state);
+export function setUpEnsembles() {
+  setUpMoves();
+  onRefresh(draw);
+  byId("shown-ensemble").onchange = draw;
 }
 
-export async function showEnsembles(ensembles, reload) {
-  const known = ensembles.flatMap(({ name, versions }) => versions.map(({ version }) => pathOf(name, version)));
-  picked = picked.filter((path) => known.includes(path));
-  byId("listing").replaceChildren(...ensembles.map((ensemble) => panel(ensemble, reload)));
-  await compare();
+function draw() {
+  if (byId("ensembles-page").hidden) return;
+  offer("shown-ensemble", state.ensembles.map(({ name }) => option(name)), byId("shown-ensemble").value, defaultName());
+  if (ticked && !findVersion(ticked)) ticked = null;
+  const ensemble = findEnsemble(byId("shown-ensemble").value);
+  if (drawn?.name !== ensemble.name) {
+    for (const [id, title] of [["drift", "Drift"], ["shadow", "Shadow"]]) fill(id, element("h2", {}, title));
+    byId("drift-alarm").hidden = true;
+  }
+  drawn = ensemble;
+  drawVersions(ensemble);
+  drawHistory(ensemble);
+  drawDrift(ensemble);
+  drawShadow(ensemble);
 }
 
-const pathOf = (name, version) => `ensembles/${name}/versions/${version}`;
-
-function panel({ name, aliases, versions, history }, reload) {
-  const title = `title-${name}`;
-  const seen = { expected_version: aliases.live ?? 0 }; // someone else may move it while this page is open
-  const mover = (words, ariaLabel, ...request) => {
-    const move = async () => {
-      moving = true;
-      byId("moved").textContent = "Loading the version; the old one answers meanwhile…";
-      try {
-        const moved = await call(...request);
-        await reload();
-        byId("moved").textContent = `${name}@${moved.version} is now live.`;
-        byId(title).focus();
-      } catch (error) {
-        byId("moved").textContent = "";
-        if (error.status === 409) await reload();
-        throw error;
-      } finally {
-        moving = false;
-      }
-    };
-    const onclick = ({ detail: clicks }) => {
-      if (clicks > 1) return; // by a double click's second, another button may be under the pointer
-      attempt(() => {
-        if (moving) throw new Error("Another version is still loading. Wait for it, and then try again.");
-        return move();
-      });
-    };
-    return element("button", { onclick, ariaLabel }, words);
+function moveButton(words, ariaLabel, move) {
+  const run = async () => {
+    await move();
+    byId("versions-title").focus({ preventScroll: true }); // the button has gone with the old state
   };
-  const rows = versions.toReversed().map((each) => {
-    const path = pathOf(name, each.version);
-    const box = element("input", { type: "checkbox", value: path, ariaLabel: `Compare ${name}@${each.version}` });
-    box.onchange = () => {
-      picked = box.checked ? [...picked.slice(-1), path] : picked.filter((other) => other !== path);
-      attempt(compare);
-    };
-    const cells = [
-      each.aliases.map((alias) => element("span.tag", {}, alias)),
-      accuracy(each.metrics.check),
-      each.metrics.check?.log_loss.toFixed(3),
-      each.members,
-      each.classes,
-      state(each.load),
-      day(each.created_at),
-      each.version !== aliases.live &&
-        mover("Promote", `Promote ${name}@${each.version}`, "PUT", `ensembles/${name}/aliases/live`, { version: each.version, ...seen }),
-    ];
-    const head = element("th", { scope: "row" }, element("label", {}, box, `@${each.version}`));
-    return element("tr", {}, head, cells.map((cell) => element("td", {}, cell)));
-  });
-  const hasMoved = history.filter((move) => move.alias === "live").length > 1;
+  return element("button", { ariaLabel, onclick: singleClick(() => attempt(run)) }, words);
+}
+
+function drawVersions(ensemble) {
+  const { name, versions, rollback_version: earlier } = ensemble;
+  const pinned = pinnedReference(name);
+  fill(
+    "versions",
+    element(
+      "div.row.spread.heading",
+      {},
+      element("h2", { id: "versions-title", tabIndex: -1 }, `Versions of ${name}`),
+      earlier && moveButton(`Roll back to @${earlier}`, null, () => rollBack(ensemble)),
+    ),
+    pinned &&
+      element("p.note", {}, "This server was started with ", element("code", {}, `--ensemble ${pinned}`), ", so requests that name no ensemble use that, whichever version is live."),
+    element("p", {}, "Promote makes a version live. Tick two to compare them."),
+    element("ul.versions", {}, versions.toReversed().map((version) => versionRow(ensemble, version))),
+  );
+}
+
+function versionRow(ensemble, { version, aliases, metrics: { check }, members, classes, fusion, mode, load, created_at }) {
+  const { name, comparisons } = ensemble;
+  const reference = `${name}@${version}`;
+  const box = element("input", { type: "checkbox", checked: ticked === reference, ariaLabel: `Compare ${reference}` });
+  box.onchange = () => attempt(() => tick(box.checked && reference));
+  const isLive = aliases.includes("live");
+  const facts = [
+    count(members, "member"),
+    `${classes.toLocaleString()} classes`,
+    `${fusion}, ${mode} mode`,
+    check && `log loss ${check.log_loss.toFixed(3)}`,
+    load.runtime ? `${load.runtime.precision} on ${load.runtime.device}` : load.state,
+    dateTime(created_at),
+  ];
+  const pairs = comparisons
+    .filter((pair) => pair.version === version)
+    .map((pair) =>
+      element(`small.${pair.verdict}`, { title: describePair(name, pair) }, `Found ${VERDICTS[pair.verdict]} ${pair.against}: gained ${pair.gained} and lost ${pair.lost} of ${count(pair.images, "image")}`),
+    );
   return element(
-    "section.panel",
+    "li",
     {},
     element(
-      "div.row.spread",
+      "div.row",
       {},
-      element("h2", { id: title, tabIndex: -1 }, name),
-      hasMoved && mover("Roll back", `Roll back ${name}`, "POST", `ensembles/${name}/rollback`, seen),
+      element("label", {}, box, element("b", {}, `@${version}`)),
+      aliases.map((alias) => element(alias === "live" ? "span.tag.good" : "span.tag", {}, alias)),
+      check && element("span", {}, element("small", {}, "Check accuracy "), accuracy(check)),
     ),
-    table("table", ["Version", "Aliases", "Check accuracy", "Log loss", "Members", "Classes", "State", "Made", ""], rows),
+    element(
+      "div.row.actions",
+      {},
+      !isLive && !aliases.includes("shadow") && moveButton("Shadow", `Shadow with ${reference}`, () => startShadow(ensemble, version)),
+      !isLive && moveButton("Promote", `Promote ${reference}`, () => promote(ensemble, version)),
+    ),
+    element(
+      "div.facts",
+      {},
+      element("small", {}, facts.filter(Boolean).join(" · ")),
+      load.error && element("small.error", {}, `It failed to load: ${load.error.message}`),
+      pairs,
+    ),
   );
 }
 
-const FACTS = {
-  "Cross-validated accuracy": (version) => accuracy(version.metrics.cross_validation),
-  "With look-alikes apart": (version) => accuracy(version.metrics.look_alikes_apart),
-  "Check accuracy": (version) => accuracy(version.metrics.check),
-  "Check log loss": (version) => version.metrics.check?.log_loss.toFixed(3),
-  "Check images": (version) => version.metrics.check?.images,
-  "Test accuracy": (version) => accuracy(version.metrics.test),
-  "Members alone": (version) => version.metrics.check?.members.map((member) => percent(member.accuracy)).join(", "),
-  Members: (version) => count(version.members.length, "member"),
-  Networks: ({ members }) =>
-    [...new Set(members.map((m) => `${m.architecture ?? "imported"} at ${m.preprocessing.width} px`))].join(", "),
-  Labels: ({ labels }) => (labels.length > 12 ? count(labels.length, "label") : labels.join(", ")),
-  Fusion: (version) => `${version.fusion.rule}, in ${version.mode} mode`,
-  Recipe: ({ training }) => training && `${training.recipe}, ${Math.round(training.seconds)} s`,
-  int8: ({ variants: { int8 } }) => (int8 ? (int8.probes ? "matches float32" : "failed its check against float32") : "not built"),
-};
-
-async function compare() {
-  for (const box of byId("listing").querySelectorAll("input")) box.checked = picked.includes(box.value);
-  const asked = picked;
-  if (asked.length < 2) {
-    byId("comparison").replaceChildren(element("p", {}, "Tick two versions to compare them."));
-    return;
+async function tick(reference) {
+  const first = ticked;
+  ticked = first ? null : reference;
+  if (!first || !reference) return;
+  try {
+    await compare([first, reference]);
+  } finally {
+    for (const box of byId("versions").querySelectorAll("input")) box.checked = false;
   }
-  const versions = await Promise.all(asked.map((path) => call("GET", path)));
-  if (asked !== picked) return;
-  const rows = Object.entries(FACTS).map(([fact, describe]) => {
-    const cells = versions.map((version) => element("td", {}, describe(version)));
-    const differs = cells[0].textContent !== cells[1].textContent;
-    return element(differs ? "tr.differs" : "tr", {}, element("th", { scope: "row" }, fact), cells);
-  });
-  const [one, other] = versions.map((version) => version.training?.data_fingerprint);
-  byId("comparison").replaceChildren(
-    element(
-      "section.panel",
-      {},
-      element("h2", {}, "Side by side"),
-      (!one || one !== other) && element("p", {}, "These may have been measured on different images."),
-      table("table.compared", ["", ...versions.map(({ name, version }) => `${name}@${version}`)], rows),
-    ),
+}
+
+function drawHistory({ history }) {
+  const moves = history.toReversed().map(({ alias, version, rollback, moved_at }) =>
+    element("li.row.spread", {}, element("span", {}, `${alias} ${rollback ? "rolled back" : "moved"} to @${version}`), element("small", {}, dateTime(moved_at))),
   );
+  const older = moves.splice(MAX_MOVES);
+  fill(
+    "history",
+    element("h2", {}, "History"),
+    element("ul", {}, moves),
+    older.length > 0 && element("details", {}, element("summary", {}, count(older.length, "earlier move")), element("ul", {}, older)),
+  );
+}
+
+// A report that cannot be fetched says so in its own panel, and harms no other.
+const fetchReport = (path, render) =>
+  call("GET", path).then(
+    (report) => ({ report, nodes: render(report) }),
+    (error) => ({ nodes: element("p.error", {}, error.message) }),
+  );
+
+async function drawDrift(ensemble) {
+  // A pinned server's traffic goes to the version that it is pinned to.
+  const pinned = pinnedReference(ensemble.name);
+  const version = pinned && findVersion(pinned)?.version;
+  const { report, nodes } = await fetchReport(`ensembles/${ensemble.name}/drift${version ? `?version=${version}` : ""}`, renderDrift);
+  if (drawn !== ensemble) return;
+  fill("drift", !report && element("h2", {}, "Drift"), nodes);
+  byId("drift-alarm").hidden = !report?.drifted;
+}
+
+async function drawShadow(ensemble) {
+  const { live, shadow } = ensemble.aliases;
+  const idle = shadow
+    ? "The shadow is the live version itself, so there is nothing to compare."
+    : "Press Shadow beside a version to try it on a share of the live traffic. Callers never see its answers.";
+  const { nodes } = shadow && shadow !== live ? await fetchReport(`ensembles/${ensemble.name}/shadow`, renderShadow) : { nodes: element("p", {}, idle) };
+  if (drawn !== ensemble) return;
+  const stop = shadow && moveButton("Stop the shadow", null, () => stopShadow(ensemble));
+  fill("shadow", element("div.row.spread", {}, element("h2", {}, "Shadow"), stop), nodes);
 }

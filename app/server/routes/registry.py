@@ -79,6 +79,16 @@ class Target(Precondition):
     force: bool = Field(False, strict=True, description="Even if it was found clearly worse.")
 
 
+class Rollback(Precondition):
+    version: int | None = Field(
+        None,
+        ge=1,
+        le=MAX_VERSION,
+        strict=True,
+        description="Refuse with 409 unless this is the version to go back to.",
+    )
+
+
 @router.get("/ensembles", tags=["ensembles"])
 async def list_ensembles(service: ServiceDep) -> EnsembleList:
     entries = await asyncio.to_thread(service.registry.describe_all)
@@ -119,6 +129,8 @@ async def move_alias(
 ) -> VersionDetail:
     """Load and warm the version, then switch to it. If it fails to load, nothing changes."""
     reference = Reference(name, check_alias(alias))
+    # First, so that a stale caller is not asked to force its way past a version it has not seen.
+    await asyncio.to_thread(service.registry.expect_alias, name, alias, target.expected_version)
     check = service.registry.check_promotion
     await asyncio.to_thread(check, name, alias, target.version, force=target.force)
     await service.versions.move_alias(reference, target.version, target.expected_version)
@@ -126,19 +138,30 @@ async def move_alias(
 
 
 @router.delete("/ensembles/{name}/aliases/{alias}", status_code=204, tags=["ensembles"])
-async def remove_alias(name: NameInPath, alias: NameInPath, service: ServiceDep) -> None:
-    """Remove an alias other than `live`. Its version stays."""
+async def remove_alias(
+    name: NameInPath, alias: NameInPath, service: ServiceDep, expected_version: NumberInQuery = None
+) -> None:
+    """Remove an alias other than `live`, unless it has left `expected_version`. Versions stay."""
+    await asyncio.to_thread(service.registry.expect_alias, name, alias, expected_version)
     await asyncio.to_thread(service.registry.remove_alias, name, alias)
     await service.versions.refresh()
 
 
 @router.post("/ensembles/{name}/rollback", tags=["ensembles"])
 async def roll_back(
-    name: NameInPath, service: ServiceDep, alias: Name = LIVE, only: Precondition | None = None
+    name: NameInPath, service: ServiceDep, alias: Name = LIVE, only: Rollback | None = None
 ) -> VersionDetail:
     """Undo the last promotion."""
     reference = Reference(name, check_alias(alias))
-    await service.versions.move_alias(reference, None, only.expected_version if only else None)
+    expected, wanted = (only.expected_version, only.version) if only else (None, None)
+    if wanted:
+        await asyncio.to_thread(service.registry.expect_alias, name, alias, expected)
+        earlier = await asyncio.to_thread(service.registry.rollback_target, name, alias)
+        if earlier != wanted:
+            raise ConflictError(
+                f"{reference} would go back to version {earlier}, not {wanted}; it was not moved"
+            )
+    await service.versions.move_alias(reference, None, expected)
     return await _detail(service, reference)
 
 
