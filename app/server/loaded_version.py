@@ -55,6 +55,9 @@ class LoadedVersion:
             engine_ms=ms_per_image,
             on_batch=monitor.batch_size.labels(ensemble.manifest.name).observe,
         )
+        self._postprocessor = functools.lru_cache(64)(
+            functools.partial(Postprocessor, ensemble.manifest)
+        )
         self._in_flight = self._requests = 0
         self._unused = asyncio.Event()
         self._unused.set()
@@ -101,7 +104,7 @@ class LoadedVersion:
         self, files: Sequence[ImageFile], options: PredictOptions, *, track: bool = True
     ) -> PredictReply:
         ensemble, manifest = self.ensemble, self.ensemble.manifest
-        postprocessor = Postprocessor(manifest, options)
+        postprocessor = self._postprocessor(options)
         if options.needs_pixels and len(files) > _MAX_KEPT_IMAGES:
             raise too_large(f"with explain or preview, a request may hold {_MAX_KEPT_IMAGES} files")
         with self._reserve(min(len(files), self.admit())) as max_in_flight:

@@ -65,7 +65,7 @@ class RequestLogMiddleware:
             self._monitor.refusals.labels(code).inc()
 
         route = getattr(scope.get("route"), "path", "other")
-        self._monitor.requests.labels(route, channel.status).inc()
+        self._monitor.series(self._monitor.requests, route, channel.status).inc()
         if code or path not in _UNLOGGED_PATHS:
             fields = {"method": scope["method"], "path": path, "status": channel.status}
             fields |= {"error": code, "ms": round(stopwatch.ms, 1)}

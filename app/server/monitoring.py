@@ -1,5 +1,6 @@
 """The server's Prometheus metrics, and its log: one JSON object a line on standard error."""
 
+import functools
 import json
 import logging
 from collections.abc import Iterable, Iterator
@@ -21,6 +22,8 @@ class Monitor:
 
     def __init__(self, replica: str | None) -> None:
         self._own_labels = {"replica": replica} if replica else {}
+        # Finding a series by its labels costs more than counting in it.
+        self.series = functools.cache(lambda metric, *labels: metric.labels(*labels))
         self._registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
         self.requests = Counter(
@@ -94,15 +97,15 @@ class Monitor:
             yield metric
 
     def observe(self, reply: PredictReply) -> None:
-        name = reply.ensemble
+        name, series = reply.ensemble, self.series
         for stage in _STAGES:
-            self._stage_seconds.labels(name, stage).observe(getattr(reply.timing_ms, stage) / 1000)
+            series(self._stage_seconds, name, stage).observe(getattr(reply.timing_ms, stage) / 1000)
         for result in reply.predictions:
             if isinstance(result, Failure):
-                self._bad_images.labels(name, result.error.code).inc()
+                series(self._bad_images, name, result.error.code).inc()
             else:
-                self._predictions.labels(name, result.label).inc()
-                self._disagreement.labels(name).observe(1 - result.agreement)
+                series(self._predictions, name, result.label).inc()
+                series(self._disagreement, name).observe(1 - result.agreement)
 
 
 class JsonFormatter(logging.Formatter):

@@ -5,6 +5,7 @@ import logging
 import signal
 import socket
 import sys
+from typing import Any, cast
 
 import uvicorn
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
@@ -108,7 +109,7 @@ def http_protocol() -> type[asyncio.Protocol]:
 
     class Protocol(HttpToolsProtocol):
         def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
-            super().connection_made(transport)
+            super().connection_made(cast(asyncio.Transport, _JoinedWrites(transport, self.loop)))
             wait(self, HEADER_TIMEOUT_S)
 
         def on_message_begin(self) -> None:
@@ -130,6 +131,34 @@ def http_protocol() -> type[asyncio.Protocol]:
             super().connection_lost(exc)
 
     return Protocol
+
+
+class _JoinedWrites:
+    """A transport that sends a reply's head and body at once: each send is a costly system call."""
+
+    def __init__(self, transport: asyncio.Transport, loop: asyncio.AbstractEventLoop) -> None:
+        self._transport, self._loop = transport, loop
+        self._pending: list[bytes] = []
+        self.is_closing = transport.is_closing
+
+    def write(self, data: bytes) -> None:
+        self._pending.append(data)
+        if len(self._pending) > 1:
+            self._flush()
+        else:
+            self._loop.call_soon(self._flush)
+
+    def close(self) -> None:
+        self._flush()
+        self._transport.close()
+
+    def _flush(self) -> None:
+        pending, self._pending = self._pending, []
+        if pending and not self.is_closing():
+            self._transport.writelines(pending)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._transport, name)
 
 
 def _raise_file_limit() -> int:

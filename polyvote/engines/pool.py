@@ -184,8 +184,13 @@ class MemberPool:
             values, chunk.batch.features[chunk.rows] = np.hsplit(values, [self._classes])
         chunk.batch.probabilities[member, chunk.rows] = self._probabilities(member, values)
 
+    @property
+    def runs_inline(self) -> bool:
+        """Whether the members are so quick that they run on the caller's thread."""
+        return self._call_ms < _INLINE_BELOW_MS and not self._session.groups_members
+
     def _execute(self, jobs: Sequence[Callable[[], None]]) -> None:
-        if self._call_ms < _INLINE_BELOW_MS and not self._session.groups_members:
+        if self.runs_inline:
             for job in jobs:
                 job()
             return

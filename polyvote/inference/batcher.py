@@ -5,7 +5,9 @@ Requests take turns, an image each, so a large one cannot starve a small one.
 
 import asyncio
 import contextvars
+import functools
 import logging
+import math
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
@@ -22,6 +24,7 @@ logger = logging.getLogger(__name__)
 
 _MAX_RUNNING_BATCHES = 2
 _SMOOTHING = 0.2  # the weight of the newest timing in the moving averages
+_INLINE_BELOW_MS = 2  # a quicker batch is mostly Python, which a thread would only slow down
 _THUMBNAIL_BYTES, _THUMBNAIL_PIXELS = 16 << 10, 100 * 100
 
 
@@ -118,14 +121,18 @@ class DynamicBatcher:
         """On the event loop, since that costs less than handing it to a thread and back."""
         if len(file.data) > _THUMBNAIL_BYTES or self._pipeline.input_pixels > _THUMBNAIL_PIXELS:
             return None
-        # A small file may hold a huge image.
-        capped = replace(options, max_pixels=min(options.max_pixels, _THUMBNAIL_PIXELS))
-        item = self._pipeline.decode(*file, capped)
+        item = self._pipeline.decode(*file, _for_thumbnails(options))
         return item if item.inputs else None
 
     def _record_batch(self, images: int, spent_ms: float) -> None:
         self._on_batch(images)
         self._engine_ms += _SMOOTHING * (max(spent_ms / images, 1e-3) - self._engine_ms)
+
+
+@functools.lru_cache(256)
+def _for_thumbnails(options: PredictOptions) -> PredictOptions:
+    """A small file may hold a huge image."""
+    return replace(options, max_pixels=min(options.max_pixels, _THUMBNAIL_PIXELS))
 
 
 class _BatchQueue:
@@ -143,6 +150,7 @@ class _BatchQueue:
         self._batch_size, self._on_batch = batch_size, on_batch
         self._by_request: dict[_Request, deque[_Queued]] = {}  # in round-robin order
         self._length = 0
+        self._ms_per_image = math.inf  # in the last batch
         self._threads = ThreadPoolExecutor(_MAX_RUNNING_BATCHES, "batcher")
         self._workers: set[asyncio.Task[None]] = set()
         self._since_last_batch = Stopwatch()
@@ -191,9 +199,12 @@ class _BatchQueue:
 
     async def _run(self, batch: list[_Queued]) -> None:
         items = [queued.item for queued in batch]
-        timing = await asyncio.get_running_loop().run_in_executor(
-            self._threads, self._pipeline.run_batch, items, self._mode
-        )
+        run = functools.partial(self._pipeline.run_batch, items, self._mode)
+        if self._pipeline.runs_inline and self._ms_per_image * len(items) < _INLINE_BELOW_MS:
+            timing = run()
+        else:
+            timing = await asyncio.get_running_loop().run_in_executor(self._threads, run)
+        self._ms_per_image = timing.inference / len(items) or math.inf
         # The time that two batches overlap counts once.
         self._on_batch(len(batch), min(timing.inference, self._since_last_batch.ms))
         self._since_last_batch = Stopwatch()

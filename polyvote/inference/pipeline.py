@@ -65,6 +65,10 @@ class Pipeline:
         self.batch_size, self.preprocessings = pool.batch_size, pool.preprocessings
         self.input_pixels = sum(each.height * each.width for each in pool.preprocessings)
 
+    @property
+    def runs_inline(self) -> bool:
+        return self._pool.runs_inline
+
     def decode(self, filename: str, image: ImageSource, options: PredictOptions) -> Item:
         """Read an image and resize it for the members, or record why it cannot be read."""
         stopwatch, item = Stopwatch(), Item(filename)

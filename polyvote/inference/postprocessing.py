@@ -1,5 +1,6 @@
 """Turns the members' probabilities into the predictions that callers see."""
 
+import functools
 import math
 from collections.abc import Iterator, Sequence
 
@@ -42,7 +43,7 @@ class Postprocessor:
                 options.coverage, len(manifest.labels)
             )
 
-    @property
+    @functools.cached_property
     def calibration_status(self) -> CalibrationStatus:
         fitted, coverage, note = self._calibration, self.options.coverage, None
         if not self.options.calibrate:

@@ -1,11 +1,17 @@
 """Drift, from a fitted version's own images to the server's report."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 from PIL import Image, ImageFilter
 
 from polyvote import Client
 from polyvote.images.inputs import as_png
+from polyvote.inference.drift import DriftMonitor
+from polyvote.inference.pipeline import Item
+from polyvote.models.detector import Detector
+from tests.core.test_detector import features
 from tests.support.models import (
     GREEN,
     RED,
@@ -22,7 +28,6 @@ CHANGES = {
     "review_rate": lambda image: image.convert("L"),
     "sharpness": lambda image: image.filter(ImageFilter.GaussianBlur(1)),
     "brightness": lambda image: image.point(lambda level: 255 * (level / 255) ** 0.6),
-    "feature_shift": lambda image: image.point(lambda level: level + 5),
 }
 
 
@@ -69,3 +74,19 @@ def test_with_nothing_to_compare_with_it_gives_no_verdict(registry, home, tmp_pa
     assert (report["drifted"], report["images"]) == (None, 60)
     assert report["labels"]["red"] == {"recent": 0.75, "expected": None}
     assert "optimize" in report["reasons"][0]
+
+
+@pytest.mark.parametrize("images", [50, 200])
+@pytest.mark.parametrize(("offset", "drifted"), [(0, False), (0.05, False), (0.18, True)])
+def test_a_shift_that_no_single_image_shows_is_seen_in_their_mean(
+    tmp_path, images, offset, drifted
+):
+    random = np.random.default_rng(0)
+    detector = Detector.fit(features(random, 400), np.arange(400))
+    monitor = DriftMonitor(colour_bundle(tmp_path).manifest, detector)
+    rows = detector.standardise(features(random, images) + offset * random.normal(size=300))
+    for row, score in zip(rows, detector.lengths(rows), strict=True):
+        answer = SimpleNamespace(label="red", confidence=1, unfamiliar=score > 1)
+        monitor.add(Item("", features=row, score=score), answer)
+    assert monitor.report().signals["feature_shift"].drifted == drifted
+    assert not monitor.report().signals["unfamiliar_rate"].drifted
