@@ -14,8 +14,9 @@ from tests.support.services import free_ports, kill_family
 CLIENTS = 16
 
 
-def peer(server, engine, size, paths, *flags):
-    return [sys.executable, "-m", f"benchmarks.peers.{server}", engine, str(size), *paths, *flags]
+def peer(server, engine, sizes, paths, *flags):
+    program = sys.executable, "-m", f"benchmarks.peers.{server}"
+    return [*program, engine, ",".join(map(str, sizes)), *paths, *flags]
 
 
 async def ask(session, url, photo, raw):
@@ -69,6 +70,10 @@ def running(command, photo, raw=False):
 
 def family(server):
     return [*server.children(recursive=True), server]
+
+
+def cpu_seconds(server):
+    return sum(sum(process.cpu_times()[:2]) for process in family(server))
 
 
 def resident_mb(server):

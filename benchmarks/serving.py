@@ -27,16 +27,18 @@ polyvote.app.cli.main()
 
 
 def commands_for(bundle, home, on_gpu):
-    members = bundle.manifest.members
-    size = members[0].preprocessing.height
+    manifest = bundle.manifest.without_student()
+    members, fusion = manifest.members, manifest.fusion
+    sizes = [member.preprocessing.height for member in members]
+    weights = ["--weights", *map(str, fusion.weights)] if fusion.rule == "weighted" else []
 
     def lit(engine, precision, *flags):
         paths = [bundle.files[bundle.runs_as(member, precision)] for member in members]
-        return peer("lit", engine, size, paths, *flags)
+        return peer("lit", engine, sizes, paths, *weights, *flags)
 
     serve = "serve", "--home", home, "--ensemble", bundle.manifest.reference
     commands = {OURS: [*POLYVOTE, *serve], EXACT: lit("onnxruntime", "fp32")}
-    if len(model_specs(bundle, "fp32")) > len(members):
+    if len(model_specs(bundle, "fp32")) > len(bundle.manifest.members):
         commands["Polyvote, nothing shared"] = [sys.executable, "-c", UNSHARED, *serve]
     if on_gpu:
         return commands | {f"{EXACT}, four workers": lit("onnxruntime", "fp32", "--workers", "4")}
@@ -65,7 +67,9 @@ def main(samples, bundle, home):
                 drive(rivals[name][0], photos[: 256 if on_gpu else 8])
         servers = [server for _, server in rivals.values()]
         url, server = rivals[OURS]
-        rivals = {OURS: (url, server), ADAPTIVE: (f"{url}?mode=adaptive", server)} | rivals
+        modes = {OURS: "full", ADAPTIVE: "adaptive"}
+        own = {name: (f"{url}?mode={mode}", server) for name, mode in modes.items()}
+        rivals = own | rivals | own
         # They take turns, so that a noisy spell hits all alike.
         for turn in np.array_split(np.arange(len(photos)), ROUNDS):
             sent = [photos[index] for index in turn]

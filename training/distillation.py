@@ -2,7 +2,7 @@
 
 import random
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from itertools import batched
@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from timm.models import ResNet
+from timm.models import ConvNeXt, ResNet, VisionTransformer
 
 from polyvote.common.arrays import Indices, Pixels, Probabilities
 from polyvote.common.concurrency import map_ahead
@@ -33,21 +33,27 @@ from polyvote.training.data_loaders import DataLoader
 from polyvote.training.datasets import ImageSet, Sample, find_images
 from polyvote.training.datasets.dataset import Levels
 from polyvote.training.datasets.decoding import PixelCache
+from polyvote.training.datasets.folds import FOLDS
 from polyvote.training.datasets.samples import SPLIT_NAMES
 from polyvote.training.export import check_export, export_onnx
 from polyvote.training.hardware import set_up_hardware
 from polyvote.training.holdout import RefitData, run_alone
-from polyvote.training.loop import Duration, centred_head, fit, predict
+from polyvote.training.loop import Duration, FitResult, centred_head, fit, predict
 from polyvote.training.networks import Backbones
 from polyvote.training.networks.pooling import PooledNetwork, Pooling, find_stages
 from polyvote.training.optimize_options import StudentOptions
 from polyvote.training.progress import Progress
 from polyvote.training.recipes import Settings
+from polyvote.training.ridge_head import RidgeHead, RidgeRegression
+from polyvote.training.ridge_member import FeaturePool
 
 _MIN_IMAGES = 20
 _TEACHERS_SHARE = 0.4  # of the time
 _MOST_VIEWS, _MOST_EPOCHS = 10, 30
 _LABEL_SMOOTHING = 0.02
+# With a ridge head, these make far fewer errors than a brief fine-tuning leaves.
+_KEPT_FROZEN = ConvNeXt, VisionTransformer
+_HEAD_BATCH = 16
 
 
 @dataclass(frozen=True)
@@ -115,23 +121,33 @@ def distil(
                 f"a student needs {_MIN_IMAGES} images besides those for tuning and the check, and "
                 f"there are {len(labels)}; add some with --unlabelled"
             )
-        answers, seconds = [], _TEACHERS_SHARE * (deadline - time.monotonic())
-        for pixels, answer in _teach(teachers, originals, labels, seconds, progress):
+        taught, seconds = [], _TEACHERS_SHARE * (deadline - time.monotonic())
+        for original, pixels, answer in _teach(teachers, originals, labels, seconds, progress):
             views.append(preprocessing.resize(pixels))
-            answers.append(answer)
-        targets = np.array(answers, np.float32)
+            taught.append((original, answer))
+        sources, targets = map(np.array, zip(*taught, strict=True))
         plain = _Cached(views, targets.argmax(axis=1))
-        varied = augment(plain, for_fine_tuning("auto", True, plain), seed=0)
-        loader = DataLoader(_WithAnswers(varied, targets), preprocessing, hardware.device)
-        duration = Duration(_MOST_EPOCHS, max(1, deadline - time.monotonic()))
 
         def on_step(share: float) -> None:
             progress.update("Training the student", round(1000 * share), 1000)
 
-        with centred_head(network):
-            result = fit(network, loader, loader, settings, hardware, duration, 0, on_step)
+        if backbone.weights_file and type(network) in _KEPT_FROZEN:
+            pool, result = (
+                FeaturePool.of(network, settings, backbone, hardware, None),
+                FitResult(0, 0),
+            )
+            loader = DataLoader(plain, preprocessing, "cpu")
+            head = _fit_head(pool, loader, sources, len(manifest.labels), folder, on_step)
+            network = PooledNetwork(find_stages(network.cpu()), head.weights, head.bias)
+        else:
+            varied = augment(plain, for_fine_tuning("auto", True, plain), seed=0)
+            answered = _WithAnswers(varied, targets.astype(np.float32))
+            loader = DataLoader(answered, preprocessing, hardware.device)
+            duration = Duration(_MOST_EPOCHS, max(1, deadline - time.monotonic()))
+            with centred_head(network):
+                result = fit(network, loader, loader, settings, hardware, duration, 0, on_step)
+            network = _with_every_stage(network.cpu(), options.size)
         probes = _Cached(views, np.zeros(2, np.int64))
-        network = _with_every_stage(network.cpu(), options.size)
         expected = predict(network, DataLoader(probes, preprocessing, "cpu"), settings)
         files = [as_png(each) for each in views.read([0, 1])]
 
@@ -225,34 +241,56 @@ def _read(
 
 def _teach(
     teachers: Ensemble, cache: PixelCache, labels: Indices, seconds: float, progress: Progress
-) -> Iterator[tuple[Pixels, Probabilities]]:
-    """Images with what the student should answer. The teachers are asked while time lasts.
+) -> Iterator[tuple[int, Pixels, Probabilities]]:
+    """Views, each with its image's slot and its answer. The teachers are asked while time lasts.
 
     Of an image that they have learned, they would only repeat the label. So they are asked about
     the others, and then about augmented views of them all.
     """
     classes, slots = len(teachers.manifest.labels), np.arange(len(labels))
     smoothed = np.eye(classes) * (1 - _LABEL_SMOOTHING) + _LABEL_SMOOTHING / classes
-    yield from ((cache.read([n])[0], smoothed[labels[n]]) for n in slots[labels >= 0].tolist())
+    yield from ((n, cache.read([n])[0], smoothed[labels[n]]) for n in slots[labels >= 0].tolist())
 
-    def views() -> Iterator[Pixels]:
-        yield from (cache.read([n])[0] for n in slots[labels < 0].tolist())
+    def views() -> Iterator[tuple[int, Pixels]]:
+        yield from ((n, cache.read([n])[0]) for n in slots[labels < 0].tolist())
         varied = augment(_Cached(cache, labels), "auto", seed=0)
         for view in range(1, _MOST_VIEWS):
-            yield from (varied.pixels(n[None], view)[0].astype(np.uint8) for n in slots)
+            yield from ((int(n), varied.pixels(n[None], view)[0].astype(np.uint8)) for n in slots)
 
     started, taught = time.monotonic(), int((labels >= 0).sum())
     for batch in batched(views(), teachers.pipeline.batch_size, strict=False):
-        members = teachers.run(list(map(teachers.prepare, batch))).probabilities
-        yield from zip(
-            batch, teachers.manifest.fuse(members, mode="full").probabilities, strict=True
-        )
+        members = teachers.run([teachers.prepare(pixels) for _, pixels in batch]).probabilities
+        answers = teachers.manifest.fuse(members, mode="full").probabilities
+        yield from ((*view, answer) for view, answer in zip(batch, answers, strict=True))
         taught, spent = taught + len(batch), time.monotonic() - started
         progress.update(
             "Asking the ensemble", min(round(spent), round(seconds)), max(1, round(seconds))
         )
         if spent > seconds and taught >= _MIN_IMAGES:
             break
+
+
+def _fit_head(
+    pool: FeaturePool,
+    loader: DataLoader,
+    sources: Indices,
+    classes: int,
+    folder: Path,
+    on_step: Callable[[float], None],
+) -> RidgeHead:
+    """Views with the same source share a fold. The first of them is the image as it is."""
+    rows = np.arange(len(loader))
+
+    def batches() -> Iterator[torch.Tensor]:
+        chunks = np.array_split(rows, len(rows) // _HEAD_BATCH + 1)
+        for done, (inputs, _) in enumerate(loader.batches(chunks), 1):
+            yield inputs
+            on_step(done / len(chunks))
+
+    plain = np.isin(rows, np.unique(sources, return_index=True)[1])
+    with pool.on_disk(batches(), folder) as (features, widths):
+        regression = RidgeRegression(features, widths, loader.images.targets, rows, classes)
+        return regression.fit(sources % FOLDS, plain)
 
 
 @torch.no_grad()

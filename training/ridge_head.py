@@ -36,14 +36,21 @@ class RidgeHead(NamedTuple):
 
 class RidgeRegression:
     def __init__(
-        self, features: Floats, widths: Sequence[int], targets: Indices, learned: Indices
+        self,
+        features: Floats,
+        widths: Sequence[int],
+        targets: Indices,
+        learned: Indices,
+        classes: int = 0,
     ) -> None:
         """`features` is [rows, features], in parts of these `widths`, and may lie on disk.
 
-        `learned` lists the rows to learn from.
+        `learned` lists the rows to learn from. `classes` counts those that no row has too.
         """
         self._features, self._targets = features, targets
-        counts = torch.from_numpy(np.bincount(targets[learned], minlength=targets.max() + 1) + 1)
+        counts = torch.from_numpy(
+            np.bincount(targets[learned], minlength=max(classes, int(targets.max()) + 1)) + 1
+        )
         self._shares = counts / counts.sum()
         sample = np.random.default_rng(0).permutation(learned)[:_SAMPLE_ROWS]
         self._mean, self._basis = _find_basis(torch.from_numpy(features[sample]), widths)

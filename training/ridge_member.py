@@ -3,7 +3,8 @@
 import math
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from importlib.metadata import version
 from pathlib import Path
@@ -13,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from polyvote.common.arrays import Indices, Probabilities
+from polyvote.common.arrays import Floats, Indices, Probabilities
 from polyvote.common.files import hash_bytes
 from polyvote.images.preprocessing import Preprocessing
 from polyvote.models.detector import Detector
@@ -86,6 +87,19 @@ class FeaturePool:
     def __call__(self, images: Tensor) -> list[Tensor]:
         return self.cache.through(self.name, images, self._run) if self.cache else self._run(images)
 
+    @contextmanager
+    def on_disk(
+        self, batches: Iterable[Tensor], folder: Path
+    ) -> Iterator[tuple[Floats, list[int]]]:
+        """A row of features for each image, in a file in `folder`, and the widths of its parts."""
+        folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryFile(dir=folder) as file:
+            for parts in map(self, batches):
+                file.write(torch.cat(parts, dim=1).numpy().tobytes())
+            file.flush()
+            widths = [part.shape[1] for part in parts]
+            yield np.memmap(file, np.float32, "r").reshape(-1, sum(widths)), widths
+
     def _run(self, images: Tensor) -> list[Tensor]:
         started, parts = time.monotonic(), self.extract(images)
         self.images += len(images)
@@ -126,19 +140,18 @@ def fit_ridge_member(
     wanted = max(wanted, fewest := min(fewest, len(plain)))
     images = np.concatenate([plain, np.tile(learnable, math.ceil(spec.views) - 1)])[:wanted]
 
-    deadline, done = time.monotonic() + seconds, 0
-    scratch.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryFile(dir=scratch) as file:
-        size = batch_size(preprocessing, pool.hardware)
-        for batch in _batches(spec, data, preprocessing, wanted, size):
-            parts = pool(batch)
-            file.write(torch.cat(parts, dim=1).numpy().tobytes())
+    def in_time() -> Iterator[Tensor]:
+        deadline, done = time.monotonic() + seconds, 0
+        for batch in _batches(
+            spec, data, preprocessing, wanted, batch_size(preprocessing, pool.hardware)
+        ):
+            yield batch
             on_step((done := done + len(batch)) / wanted)
             if done >= fewest and time.monotonic() > deadline:
                 break
-        file.flush()
-        widths, images = [part.shape[1] for part in parts], images[:done]
-        features = np.memmap(file, np.float32, "r", shape=(done, sum(widths)))
+
+    with pool.on_disk(in_time(), scratch) as (features, widths):
+        images = images[: (done := len(features))]
         # Layers that were fine-tuned on an image know it, whatever the head leaves out.
         unseen = (np.arange(done) < len(plain)) & (spec.is_frozen | ~np.isin(images, train))
         reported = np.isin(images, data.parts["test"])

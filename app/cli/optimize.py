@@ -48,7 +48,7 @@ class StudentFlags:
     unlabelled: list[Path] | None = setting(
         None, "More images for the student to learn from. Once for each folder.", envvar=None
     )
-    student: str = setting("resnet18", "Its architecture: any of timm's.")
+    student: str = setting("convnext-tiny", "Its architecture: any of timm's.")
     student_weights: str = setting("imagenet", "Its starting weights, as for train's --weights.")
     student_size: int = setting(128, "The side of its input.", min=8, max=MAX_INPUT_SIDE)
     student_seconds: float = setting(600, "How long it may learn.", min=1)

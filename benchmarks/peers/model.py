@@ -46,8 +46,9 @@ ENGINES = {"onnxruntime": onnxruntime_member, "openvino": openvino_member}
 def parse_arguments():
     parser = argparse.ArgumentParser()
     parser.add_argument("engine", choices=ENGINES)
-    parser.add_argument("size", type=int)
+    parser.add_argument("sizes", type=lambda text: list(map(int, text.split(","))), help="for each")
     parser.add_argument("members", type=Path, nargs="+")
+    parser.add_argument("--weights", type=float, nargs="+")
     parser.add_argument("--batch", type=int, default=8)
     parser.add_argument("--workers", type=int, default=1)
     parser.add_argument("--port", type=int)
@@ -56,19 +57,24 @@ def parse_arguments():
 
 class Model:
     def __init__(self, given):
-        self.size = given.size
-        self.members = [ENGINES[given.engine](str(path), given.size) for path in given.members]
+        self.sizes, self.weights = given.sizes, given.weights
+        self.members = list(map(ENGINES[given.engine], map(str, given.members), self.sizes))
 
     def decode(self, data):
         image = Image.open(io.BytesIO(data)).convert("RGB")
-        pixels = np.asarray(image.resize((self.size, self.size), Image.Resampling.BICUBIC))
-        return ((pixels.astype(np.float32) / 255 - MEAN) / STD).transpose(2, 0, 1)
+        resized = {s: image.resize((s, s), Image.Resampling.BICUBIC) for s in set(self.sizes)}
+        return {
+            size: ((np.asarray(own, np.float32) / 255 - MEAN) / STD).transpose(2, 0, 1)
+            for size, own in resized.items()
+        }
 
     def predict(self, inputs):
-        batch = np.ascontiguousarray(np.stack(inputs))
-        logits = np.stack([member(batch) for member in self.members], axis=1)
-        weights = np.exp(logits - logits.max(axis=2, keepdims=True))
+        batches = {s: np.ascontiguousarray([own[s] for own in inputs]) for s in set(self.sizes)}
+        runs = zip(self.members, self.sizes, strict=True)
+        logits = np.stack([member(batches[size]) for member, size in runs], axis=1)
+        odds = np.exp(logits - logits.max(axis=2, keepdims=True))
+        answers = odds / odds.sum(axis=2, keepdims=True)
         return [
-            {"probabilities": own.mean(axis=0).tolist(), "votes": own.argmax(1).tolist()}
-            for own in weights / weights.sum(axis=2, keepdims=True)
+            {"probabilities": fused.tolist(), "votes": own.argmax(1).tolist()}
+            for fused, own in zip(np.average(answers, 1, self.weights), answers, strict=True)
         ]

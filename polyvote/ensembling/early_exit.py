@@ -20,6 +20,8 @@ WANTED_AGREEMENT = 0.995
 _SHUFFLED_ORDERS = 24
 # With this many tuning images, the lead needed lies halfway between the fitted one and 1.
 _HALF_TRUST_IMAGES = 100
+# A student that is always right on the tuning images still errs on new patients.
+_LEAST_STUDENTS_LEAD = 0.9
 
 
 class Confirmation(Record):
@@ -103,7 +105,7 @@ def fit_after_student(tuning: Probabilities, check: Probabilities, weights: Weig
     labels = teachers.totals(tuning[1:]).argmax(axis=1)
     lost = _lead(tuning[0]) * (tuning[0].argmax(axis=1) != labels)
     order = 0, *(index + 1 for index in teachers.order)
-    for lead in (_above(lost[None], len(labels), steps=2)[0], 1):
+    for lead in (max(_above(lost[None], len(labels), steps=2)[0], _LEAST_STUDENTS_LEAD), 1):
         fitted = EarlyExit(order=order, leads=(lead, *teachers.leads), weights=weights)
         found = confirm(fitted, check)
         if wilson_interval(found.agreement, found.images)[1] >= WANTED_AGREEMENT:

@@ -62,6 +62,22 @@ def test_a_student_answers_easy_images_and_leaves_the_rest_to_the_ensemble(cli, 
     assert [each.shape[1] for each in onnxruntime.InferenceSession(file).get_inputs()] == [16]
 
 
+def test_a_pretrained_convnext_keeps_its_layers_and_gets_a_head(cli, registry, weights, tmp_path):
+    registry.add_version(colour_bundle(tmp_path, gains=(6, 8)))
+    for seed, (split, count) in enumerate({"train": 20, "val": 15, "test": 30}.items()):
+        write_colours(tmp_path / "data" / split, count, seed)
+    student = "--student", "test_convnext", "--student-weights", weights("test_convnext")
+    printed = cli(
+        "optimize", "colours", "--data", tmp_path / "data", "--student-only", *QUICK, *student
+    )
+    details = printed.json()["new_version"]["members"][0]["details"]
+    assert (details["steps"], details["views"]) == (0, 240)
+    pairs = zip(
+        *(answers(cli, f"colours@{n}", tmp_path / "data" / "test") for n in (1, 2)), strict=True
+    )
+    assert sum(old["label"] == new["label"] for old, new in pairs) > 75
+
+
 def test_a_student_alone_is_held_to_what_its_teachers_learned(cli, train, data, tmp_path):
     train(data)
     made = cli("optimize", "tints", "--data", data, "--student-only", *QUICK).json()["new_version"]

@@ -1,6 +1,5 @@
 """What a frozen network's features say of each image: another label, or that it is an outlier."""
 
-import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -38,16 +37,16 @@ def pooled_features(
     known, side = backbone.architecture, settings.size
     preprocessing = Preprocessing(height=side, width=side, mean=known.mean, std=known.std)
     size = batch_size(preprocessing, hardware)
-    with tempfile.TemporaryFile(dir=home) as file:
+
+    def batches() -> Iterator[torch.Tensor]:
         for start in range(0, len(images), size):
             pixels = cache.read([image.slot for image in images[start : start + size]])
             inputs = torch.from_numpy(preprocessing.normalise(pixels))
-            parts = pool(inputs.contiguous(memory_format=torch.channels_last))
-            file.write(torch.cat(parts, dim=1).numpy().tobytes())
+            yield inputs.contiguous(memory_format=torch.channels_last)
             progress.update("Looking at the images", start + len(pixels), len(images))
-        file.flush()
-        widths = [part.shape[1] for part in parts]
-        yield np.memmap(file, np.float32, "r", shape=(len(images), sum(widths))), widths
+
+    with pool.on_disk(batches(), home) as found:
+        yield found
 
 
 def out_of_fold(
