@@ -85,7 +85,7 @@ async function download() {
 function startAgain() {
   running?.abort();
   running = null;
-  images = images.map(({ name, file, counted, given }) => ({ name, file, counted, given }));
+  images = images.map(({ name, file, counted }) => ({ name, file, counted }));
   clearProblem();
   work().catch(showProblem);
 }

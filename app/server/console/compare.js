@@ -5,10 +5,10 @@ import { count, element, fill, percent, row, table } from "./dom.js";
 import { describeVersion, findEnsemble } from "./state.js";
 
 const MAX_LABELS = 12;
-export const VERDICTS = { better: "clearly better than", worse: "clearly worse than", unclear: "not clearly different from" };
+export const VERDICTS = { better: "Clearly better than", worse: "Clearly worse than", unclear: "Not clearly different from" };
 
 export const describePair = (name, { version, against, images, gained, lost, p_value, verdict }) =>
-  `${name}@${version} is ${VERDICTS[verdict]} ${against}. On the same ${count(images, "image")}, it alone got ${gained} right, ` +
+  `${name}@${version} is ${VERDICTS[verdict].toLowerCase()} ${against}. On the same ${count(images, "image")}, it alone got ${gained} right, ` +
   `and ${against} alone got ${lost} (p = ${Number(p_value.toPrecision(2))}).`;
 
 export const accuracy = (found) =>
@@ -21,9 +21,12 @@ const identity = ({ name, ...member }) => JSON.stringify(member);
 
 function members(version, other) {
   const theirs = new Set(other.members.map(identity));
-  return version.members.map((member) =>
-    element("div", {}, `${member.name} `, element("small", {}, member.sha256.slice(0, 6)), !theirs.has(identity(member)) && [" ", element("span.tag", {}, "only here")]),
-  );
+  const [shared, own] = [true, false].map((wanted) => version.members.filter((member) => theirs.has(identity(member)) === wanted));
+  const names = (some) => some.map(({ name }) => name).join(", ");
+  return [
+    shared.length > 0 && element("div", {}, element("small", {}, "In both: "), names(shared)),
+    own.length > 0 && element("div", {}, element("span.tag", {}, "Only here"), " ", names(own)),
+  ];
 }
 
 function labels(version, other) {

@@ -41,6 +41,9 @@ export function offer(id, options, ...preferred) {
 // By a double click's second click, another button or another image may be under the pointer.
 export const singleClick = (action) => (event) => (event.detail > 1 ? event.preventDefault() : void action());
 
+// Labels are often folder names, with underscores for spaces. A line may break after those.
+export const breakable = (text) => text.split(/(?<=_)(?!_)/).map((part, index) => [index > 0 && element("wbr"), part]);
+
 export const percent = (share, digits = 1) => `${(100 * share).toFixed(digits)}%`;
 
 export const count = (number, noun) => `${number.toLocaleString()} ${noun}${number === 1 ? "" : "s"}`;

@@ -18,6 +18,7 @@ export function setUpEnsembles() {
   setUpMoves();
   onRefresh(draw);
   byId("shown-ensemble").onchange = draw;
+  byId("drift-alarm").onclick = () => byId("drift").scrollIntoView();
 }
 
 function draw() {
@@ -79,7 +80,7 @@ function versionRow(ensemble, { version, aliases, metrics: { check }, members, c
   const pairs = comparisons
     .filter((pair) => pair.version === version)
     .map((pair) =>
-      element(`small.${pair.verdict}`, { title: describePair(name, pair) }, `Found ${VERDICTS[pair.verdict]} ${pair.against}: gained ${pair.gained} and lost ${pair.lost} of ${count(pair.images, "image")}`),
+      element(`small.${pair.verdict}`, { title: describePair(name, pair) }, `${VERDICTS[pair.verdict]} ${pair.against}: gained ${pair.gained} and lost ${pair.lost} of ${count(pair.images, "image")}`),
     );
   return element(
     "li",

@@ -1,6 +1,6 @@
 // Shows one image's result: as a card, and in the parts that the Review page shares.
 
-import { element, percent } from "./dom.js";
+import { breakable, element, percent } from "./dom.js";
 import { heatMap, whyNoMap } from "./map.js";
 import { referenceOf } from "./predict.js";
 
@@ -36,7 +36,7 @@ export function votes(result) {
     element(
       label === result.label ? "li" : "li.against",
       {},
-      element("span.tally", {}, `${cast.length} of ${result.votes.length} for `, element("b", {}, label)),
+      element("span.tally", {}, `${cast.length} of ${result.votes.length} for `, element("b", {}, breakable(label))),
       cast.map(({ member, confidence }) => element("span.vote", {}, `${member} ${percent(confidence, 0)}`)),
     ),
   );
@@ -54,7 +54,7 @@ function prediction(image) {
   const { name, result, reply } = image;
   const open = () => document.dispatchEvent(new CustomEvent("review", { detail: image }));
   const bars = likeliest(result, MAX_CLASSES).map(([label, share]) =>
-    element("div.bar", { share }, element("span", {}, label), element("span", {}, percent(share))),
+    element("div.bar", { share }, element("span", {}, breakable(label)), element("span", {}, percent(share))),
   );
   return element(
     "li.panel.result",
@@ -65,7 +65,7 @@ function prediction(image) {
       element("img", { src: result.preview, alt: "" }),
       result.explanation?.map && heatMap(result.explanation.map),
     ),
-    element("div.prediction", {}, element("small", {}, name), element("h3", {}, result.label), tags(image)),
+    element("div.prediction", {}, element("small", {}, name), element("h3", {}, breakable(result.label)), tags(image)),
     element("div.bars.whole", {}, bars),
     votes(result),
     element("div.whole", {}, footnotes(result, reply)),

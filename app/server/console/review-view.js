@@ -1,6 +1,6 @@
 // Draws one image on the Review page.
 
-import { byId, element, fill, percent, singleClick } from "./dom.js";
+import { breakable, byId, element, fill, percent, singleClick } from "./dom.js";
 import { heatMap, legend, whyNoMap } from "./map.js";
 import { referenceOf } from "./predict.js";
 import { likeliest, tags, votes } from "./result.js";
@@ -27,7 +27,7 @@ export function drawAnswer(image, onChoose) {
   fill(
     "answer",
     element("small", {}, `${name}, answered by ${referenceOf(reply)}`),
-    element("div.row", {}, element("h2", {}, result.label), tags(image)),
+    element("div.row", {}, element("h2", {}, breakable(result.label)), tags(image)),
     reasons.size > 0 && element("ul.reasons", {}, [...reasons].map((reason) => element("li", {}, reason))),
   );
   const keys = new Map([...labelKeys(image)].map(([key, label]) => [label, key]));
@@ -36,7 +36,7 @@ export function drawAnswer(image, onChoose) {
       "button.bar",
       { share, ariaPressed: label === given, onclick: singleClick(() => onChoose(label)) },
       element("kbd", {}, keys.get(label)),
-      element("span", {}, label),
+      element("span", {}, breakable(label)),
       element("span", {}, percent(share)),
     ),
   );
