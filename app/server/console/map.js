@@ -18,4 +18,11 @@ export function legend() {
   return ["Counted least", heatMap([levels], "From dark to amber"), "most"];
 }
 
-export const whyNoMap = ({ note, problem }) => (note ? `No map from ${note}` : problem && `No map: ${problem}`);
+// An even map, such as a small network's single cell, would only darken the whole picture.
+export const hasMap = (explanation) => new Set(explanation?.map?.flat()).size > 1;
+
+export function whyNoMap(explanation) {
+  const { map, note, problem } = explanation;
+  if (map && !hasMap(explanation)) return "No map: no part counted more than another";
+  return note ? `No map from ${note}` : problem && `No map: ${problem}`;
+}

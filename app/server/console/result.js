@@ -1,7 +1,7 @@
 // Shows one image's result: as a card, and in the parts that the Review page shares.
 
 import { breakable, element, percent } from "./dom.js";
-import { heatMap, whyNoMap } from "./map.js";
+import { hasMap, heatMap, whyNoMap } from "./map.js";
 import { referenceOf } from "./predict.js";
 
 const MAX_CLASSES = 4;
@@ -63,7 +63,7 @@ function prediction(image) {
       "button.picture",
       { onclick: open, ariaLabel: `Enlarge and review ${name}`, title: "Enlarge and review" },
       element("img", { src: result.preview, alt: "" }),
-      result.explanation?.map && heatMap(result.explanation.map),
+      hasMap(result.explanation) && heatMap(result.explanation.map),
     ),
     element("div.prediction", {}, element("small", {}, name), element("h3", {}, breakable(result.label)), tags(image)),
     element("div.bars.whole", {}, bars),

@@ -1,7 +1,7 @@
 // Draws one image on the Review page.
 
 import { breakable, byId, element, fill, percent, singleClick } from "./dom.js";
-import { heatMap, legend, whyNoMap } from "./map.js";
+import { hasMap, heatMap, legend, whyNoMap } from "./map.js";
 import { referenceOf } from "./predict.js";
 import { likeliest, tags, votes } from "./result.js";
 import { pictureOf } from "./review-images.js";
@@ -59,6 +59,6 @@ export function drawPicture(image) {
   picture.alt = image.name;
   picture.nextElementSibling?.remove();
   if (!byId("show-map").checked) return fill("legend");
-  if (explanation?.map) picture.after(heatMap(explanation.map));
-  fill("legend", explanation ? [explanation.map && legend(), element("small", {}, whyNoMap(explanation))] : "Making the map…");
+  if (hasMap(explanation)) picture.after(heatMap(explanation.map));
+  fill("legend", explanation ? [hasMap(explanation) && legend(), element("small", {}, whyNoMap(explanation))] : "Making the map…");
 }

@@ -1,7 +1,9 @@
 """What a user does in the console, and what several tests look for."""
 
 import csv
+import io
 
+from PIL import Image
 from playwright.sync_api import expect
 
 from polyvote.models.manifest import Bundle, Manifest
@@ -11,6 +13,14 @@ WIDTH = 360
 HOSTILE = "=<img src=x onerror=alert(1)>"
 LONG = "Tomato___Tomato_Yellow_Leaf_Curl_Virus_on_the_underside_of_a_leaf"
 GREYISH = 128, 115, 100
+
+
+def patch(colour, size=(24, 20), format="PNG"):
+    """A picture with a black corner, so that its map is not even."""
+    image, file = Image.new("RGB", size, colour), io.BytesIO()
+    image.paste("black", (0, 0, size[0] // 4, size[1] // 4))
+    image.save(file, format)
+    return file.getvalue()
 
 
 def add_version(registry, folder, name, gains, labels=(HOSTILE, LONG, "blue")):

@@ -11,6 +11,7 @@ from tests.server.console.pages import (
     button,
     choose,
     download,
+    patch,
     record,
     refuse,
     visit,
@@ -55,7 +56,7 @@ def test_a_folder_is_classified_sorted_and_downloaded(page, server, tmp_path):
 
 def test_maps_are_added_to_the_answers_and_count_for_nothing(page, server):
     visit(page, server)
-    choose(page, picture(RED), picture(BLUE))
+    choose(page, patch(RED), picture(BLUE))
     expect(page.locator(".result")).to_have_count(2)
     counted, held = server.http.get("/ensembles/colours/drift").json()["images"], []
     page.route(PREDICT, lambda route: held.append(route))
@@ -64,7 +65,8 @@ def test_maps_are_added_to_the_answers_and_count_for_nothing(page, server):
     expect(page.locator("#summary")).to_contain_text("adding maps")
     assert page.locator(".result").count() == 2
     held[0].continue_()
-    expect(page.locator(".result canvas")).to_have_count(2)
+    expect(page.locator(".result canvas")).to_have_count(1)
+    expect(page.locator(".result").last).to_contain_text("no part counted more than another")
     assert server.http.get("/ensembles/colours/drift").json()["images"] == counted
 
 

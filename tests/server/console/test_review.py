@@ -11,6 +11,7 @@ from tests.server.console.pages import (
     button,
     choose,
     cut_off,
+    patch,
     refuse,
     visit,
 )
@@ -74,7 +75,7 @@ def test_the_queue_is_labelled_by_keyboard(page, server, name):
 
 
 def test_a_result_opens_large_with_its_map_over_it(page, server):
-    open_result(page, server, "colours@live", picture(GREEN, (900, 300), "TIFF"))
+    open_result(page, server, "colours@live", patch(GREEN, (900, 300), "TIFF"))
     expect(page.locator("#stage img")).to_have_js_property("naturalWidth", 900)
     expect(page.locator("#legend")).to_contain_text("Counted least")
     shown, laid_over = (page.locator(f"#stage {part}").bounding_box() for part in ("img", "canvas"))
