@@ -121,6 +121,14 @@ class FeedbackStore:
                 self._storage.delete_feedback(session, row)
         return len(rows)
 
+    def clear(self, name: str, *, queued: bool | None) -> int:
+        """Delete what `entries` would list. Returns how many there were."""
+        with self._storage.write_lock(deleting=True), self._database.write_session() as session:
+            rows = session.scalars(_rows(name, queued=queued)).all()
+            for row in rows:
+                self._storage.delete_feedback(session, row)
+        return len(rows)
+
 
 def _rows(name: str, *, queued: bool | None = None) -> Select[FeedbackRow]:
     """They outlast the name's last version, so they are found without one."""

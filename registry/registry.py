@@ -171,10 +171,12 @@ class Registry:
     def delete(self, name: str, number: int | None = None, *, force: bool = False) -> None:
         """Delete one version, or all of a name, and the files that nothing else uses.
 
-        All of a name includes its feedback, and its abandoned runs, which may be all that it has.
+        All of a name includes its feedback and its abandoned runs, which may be all that it has.
         """
-        if number is not None or name in self.names() or not self._remove_runs(name):
-            self._delete_versions(name, number, force)
+        has_no_version = number is None and name not in self.names()
+        if has_no_version and self.feedback.clear(name, queued=None) + self._remove_runs(name):
+            return
+        self._delete_versions(name, number, force)
         if number is None:
             self._remove_runs(name)
 
@@ -227,8 +229,11 @@ class Registry:
         """
         with self._database.write_session() as session:
             queries.expect_alias(session, name, alias, expected)
-            if rollback and queries.rollback_target(session, name, alias) != number:
-                raise ConflictError(f"{name}@{alias} has moved meanwhile; it was not rolled back")
+            if rollback and (earlier := queries.rollback_target(session, name, alias)) != number:
+                raise ConflictError(
+                    f"{name}@{alias} would go back to version {earlier}, not {number}; "
+                    "it was not moved"
+                )
             version = queries.find_version(session, Reference(name, number))
             queries.move_alias(session, version, check_alias(alias), rollback=rollback)
 
@@ -277,10 +282,11 @@ class Registry:
             self.check_promotion(version.name, LIVE, version.version, force=False)
             self.move_alias(version.name, LIVE, version.version)
 
-    def remove_alias(self, name: str, alias: str) -> None:
+    def remove_alias(self, name: str, alias: str, expected: int | None = None) -> None:
         if check_alias(alias) == LIVE:
             raise ConflictError(f"{name}@{LIVE} can be moved, but not removed")
         with self._database.write_session() as session:
+            queries.expect_alias(session, name, alias, expected)
             version = queries.find_version(session, Reference(name, alias))
             session.execute(delete(AliasRow).filter_by(ensemble_id=version.ensemble_id, name=alias))
 

@@ -95,11 +95,11 @@ class Storage:
         with contextlib.suppress(OSError, StorageError), FileLock(self._lock, blocking=False):
             used = self._referenced()
             with self._database.read_session() as session:
-                deleted = set(session.scalars(select(DeletedProbesRow.digest)))
+                # What the database merely does not name may be newer than its backup.
+                for digest in self._probes.local_digests() - used:
+                    if session.get(DeletedProbesRow, digest):
+                        self._probes.remove_local(digest)
                 copies_only = queries.identity(session).store_id is not None
-            # What the database merely does not name may be newer than its backup.
-            for digest in (self._probes.local_digests() & deleted) - used:
-                self._probes.remove_local(digest)
             for digest in self.files.local_digests() - used if copies_only else ():
                 self.files.remove_local(digest)
 

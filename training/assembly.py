@@ -9,7 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from polyvote.common.arrays import Pixels
+from polyvote.common.options import Mode
 from polyvote.ensembling.fusion import MEANS, Weights, weigh_by_loss
+from polyvote.ensembling.operating_point import Sensitivity
 from polyvote.models import appearance
 from polyvote.models.detector import is_blank
 from polyvote.models.features import count_features
@@ -34,7 +36,10 @@ def assemble(
     record: TrainingRecord,
     data: TrainingData,
     checkpoints: Checkpoints,
-    learned_before: Used,
+    *,
+    learned_before: Used | None = None,
+    mode: Mode = "full",
+    sensitivity: Sensitivity | None = None,
 ) -> Bundle:
     """The `voters` are named by their keys in the `checkpoints`."""
     dataset = data.dataset
@@ -52,7 +57,7 @@ def assemble(
     parts, weights = gather_answers(list(voters.values()), data)
     if rule not in MEANS:  # which alone can do without the votes of the fine-tuned members
         parts = {name: part for name, part in parts.items() if name in HELD_OUT}
-    manifest = fit_version(bare, parts, rule, weights=weights)
+    manifest = fit_version(bare, parts, rule, mode, weights, sensitivity)
 
     files = {digest: checkpoints.folder / digest for digest in manifest.digests}
     files |= {member.sha256: checkpoints.model_path(key) for key, member in members.items()}
@@ -62,7 +67,7 @@ def assemble(
     learned = data.parts["train"]
     if any(member.out_of_fold for member in manifest.members):
         learned = np.flatnonzero(dataset.folds != NOT_LEARNED)
-    used = Provenance(dataset.used(learned) | learned_before, dataset.used(set_aside))
+    used = Provenance(dataset.used(learned) | (learned_before or Used()), dataset.used(set_aside))
     bundle = used.record(Bundle(manifest, files, probes), checkpoints.folder)
     detector = list(voters.values())[manifest.first_voter].detector.tobytes()
     if detector and count_features(files[manifest.members[manifest.first_voter].sha256]):
@@ -112,8 +117,11 @@ def gather_answers(
 def probe_images(networks: Iterable[TrainedNetwork], data: TrainingData, *parts: Part) -> Pixels:
     members = [(each.summary.member, each.held_out) for each in networks if each.summary.member]
     answers = data.by_part(held_out for _, held_out in members)
-    chosen = choose_probes(np.concatenate([answers[part].members for part in parts], axis=1))
-    pixels = data.dataset.pixels(np.concatenate([data.parts[part] for part in parts])[chosen])
+    images = np.concatenate([data.parts[part] for part in parts])
+    votes = np.concatenate([answers[part].members for part in parts], axis=1)
+    # Feedback can be deleted, and a probe would outlast that.
+    own = np.flatnonzero([not data.dataset.samples[index].is_feedback for index in images])
+    pixels = data.dataset.pixels(images[own[choose_probes(votes[:, own])]])
     return unlearned_views(pixels) if any(member.out_of_fold for member, _ in members) else pixels
 
 

@@ -132,13 +132,11 @@ def distil(
             progress.update("Training the student", round(1000 * share), 1000)
 
         if backbone.weights_file and type(network) in _KEPT_FROZEN:
-            pool, result = (
-                FeaturePool.of(network, settings, backbone, hardware, None),
-                FitResult(0, 0),
-            )
+            pool = FeaturePool.of(network, settings, backbone, hardware, None)
             loader = DataLoader(plain, preprocessing, "cpu")
             head = _fit_head(pool, loader, sources, len(manifest.labels), folder, on_step)
             network = PooledNetwork(find_stages(network.cpu()), head.weights, head.bias)
+            result = FitResult(epochs=0, seconds=0)
         else:
             varied = augment(plain, for_fine_tuning("auto", True, plain), seed=0)
             answered = _WithAnswers(varied, targets.astype(np.float32))

@@ -17,7 +17,6 @@ from polyvote.engines import REFERENCE
 from polyvote.images import Reading
 from polyvote.models.gate import MIN_ORIGINALS
 from polyvote.models.manifest import Bundle, Manifest
-from polyvote.models.provenance import Used
 from polyvote.registry import Registry, storage_errors
 from polyvote.training.assembly import assemble, probe_images, repeating_flags, training_record
 from polyvote.training.checkpoints import Checkpoints, TrainedNetwork, open_checkpoints
@@ -139,7 +138,12 @@ def _refit(
         progress.note(data.summary())
         start.require_no_leak(data)
         progress.note(f"Starting from {start.manifest.reference}. {data.folds_summary()}")
-        checkpoints, members, voters = Checkpoints(scratch), start.manifest.members, {}
+        if stored.manifest.has_student:
+            progress.note(
+                "Its student is left out; `polyvote optimize --distill` trains a new one."
+            )
+        checkpoints, members = Checkpoints(scratch), start.manifest.members
+        voters = {}
         for number, member in enumerate(members):
 
             def on_step(share: float, done: int = number) -> None:
@@ -148,12 +152,7 @@ def _refit(
                 )
 
             voters[member.name] = start.refit(member, data, checkpoints, registry.home, on_step)
-        record, rule = (
-            start.record(data, time.monotonic() - job.started),
-            start.manifest.fusion.rule,
-        )
-        earlier = start.provenance.learned if start.is_fine_tuned else Used()
-        bundle = assemble(job.name, voters, rule, record, data, checkpoints, earlier)
+        bundle = start.assemble(voters, data, checkpoints, time.monotonic() - job.started)
         int8 = job.int8 and "int8" in stored.variants
         return _register(bundle, voters, data, registry, int8=int8)
 
@@ -214,7 +213,7 @@ def _train(
             seconds = time.monotonic() - job.started
             record = training_record(recipe, trained, trainer, job.seed, job.time_limit_s, seconds)
             voters = {trainer.key(spec): each for spec, each in trained.items() if spec.votes}
-            bundle = assemble(job.name, voters, recipe.fusion, record, data, checkpoints, Used())
+            bundle = assemble(job.name, voters, recipe.fusion, record, data, checkpoints)
 
             # 5. Register.
             return _register(bundle, voters, data, registry, int8=plan.int8)

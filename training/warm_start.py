@@ -3,7 +3,8 @@
 import functools
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -18,8 +19,10 @@ from polyvote.common.errors import TrainingError
 from polyvote.common.files import atomic_write, hash_file
 from polyvote.engines.onnx_runtime import open_session
 from polyvote.exchange.conventions import METADATA_KEY, Embedded
-from polyvote.models.manifest import Bundle, Member, TrainingRecord
-from polyvote.models.provenance import Provenance
+from polyvote.images.near_duplicates import HashIndex, thumbnail
+from polyvote.models.manifest import Bundle, Member
+from polyvote.models.provenance import Provenance, Used
+from polyvote.training.assembly import assemble
 from polyvote.training.checkpoints import Checkpoints, TrainedNetwork, TrainingSummary
 from polyvote.training.datasets.training_data import TrainingData
 from polyvote.training.export import check_export
@@ -40,29 +43,81 @@ class WarmStart:
         if not manifest.training or manifest.unrecorded_members or manifest.members[0].is_student:
             raise TrainingError(f"{manifest.reference} was not made by `train`; {_START_AFRESH}")
         bundle.verify()
-        self._files, self._record, self.provenance = (
-            bundle.files,
-            manifest.training,
-            Provenance.of(bundle),
-        )
+        self._files = bundle.files
+        self._record = manifest.training
         self.sizes = {member.preprocessing.height for member in manifest.members}
         self.reading = manifest.members[0].preprocessing.reading
-        self.is_fine_tuned = not all(member.is_frozen for member in manifest.members)
+
+        # Fine-tuned layers know their images for good. Heads are replaced, and forget theirs.
+        used = Provenance.of(bundle)
+        self._set_aside, self._learned = used.fitted, Used()
+        if tuned := [member for member in manifest.members if not member.is_frozen]:
+            if manifest.groups and not bundle.groups:
+                raise TrainingError(
+                    f"the private record of what {manifest.reference} learned is not on this "
+                    f"machine, so held-out images cannot be kept apart; {_START_AFRESH}"
+                )
+            hashes = frozenset[str]().union(*map(self._learned_by, tuned))
+            self._learned = replace(used.learned, hashes=hashes)
 
     def require_no_leak(self, data: TrainingData) -> None:
-        """Fine-tuned layers know their images for good, so no figure may come to rest on those."""
-        learned, set_aside = self.provenance.learned, self.provenance.fitted
-        hashes, groups = learned.hashes - set_aside.hashes, learned.groups - set_aside.groups
-        dataset = data.dataset
-        for index in data.held_out if self.is_fine_tuned else ():
-            used = dataset.used(np.array([index]))
-            if (
-                used.hashes & hashes and not used.hashes & set_aside.hashes
-            ) or used.groups & groups:
+        """No figure may come to rest on images that the layers were fine-tuned on."""
+        dataset, learned, set_aside = data.dataset, self._learned, self._set_aside
+        looks = HashIndex(sorted(learned.looks))
+
+        def look_alikes(index: int) -> set[int]:
+            small = thumbnail(dataset.pixels([index])[0]) if learned.looks else None
+            if small is None or not dataset.perceptual_hashes[index]:
+                return set()
+            return set(looks.matches(small).tolist())
+
+        used = {index: dataset.used(np.array([index])) for index in data.held_out.tolist()}
+        new = {index for index, own in used.items() if own.hashes.isdisjoint(set_aside.hashes)}
+        # The heads learned these too, so being like them does no harm.
+        harmless = set[int]().union(*map(look_alikes, used.keys() - new))
+        for index, own in used.items():
+            known = index in new and (own.hashes & learned.hashes or look_alikes(index) - harmless)
+            if known or own.groups & (learned.groups - set_aside.groups):
                 raise TrainingError(
                     f"{dataset.samples[index].path} would be held out, but the live version was "
-                    f"fine-tuned on it or on its group; {_START_AFRESH}"
+                    f"fine-tuned on it, on a copy or on its group; {_START_AFRESH}"
                 )
+        # Copies of tiny or plain images cannot be recognised.
+        if learned.hashes and new == used.keys():
+            raise TrainingError(
+                "none of the live version's held-out images is in this data set, so it may be a "
+                f"copy of what that version was fine-tuned on; {_START_AFRESH}"
+            )
+
+    def assemble(
+        self,
+        voters: Mapping[str, TrainedNetwork],
+        data: TrainingData,
+        checkpoints: Checkpoints,
+        seconds: float,
+    ) -> Bundle:
+        """With the old version's rule and mode, and its sensitivity if it was given one."""
+        old = self.manifest
+        wanted = old.operating_point.wanted if old.operating_point else None
+        if wanted and wanted.label not in data.dataset.labels:
+            raise TrainingError(
+                f"{old.reference} has a sensitivity for {wanted.label!r}, which the data set "
+                f"lacks; {_START_AFRESH}"
+            )
+        settings = self._record.settings | {"warm_start": old.reference}
+        changes = {"settings": settings, "seconds": round(seconds, 1)}
+        record = self._record.model_copy(update=changes | data.facts())
+        return assemble(
+            old.name,
+            voters,
+            old.fusion.rule,
+            record,
+            data,
+            checkpoints,
+            learned_before=self._learned,
+            mode=old.mode,
+            sensitivity=wanted,
+        )
 
     def refit(
         self,
@@ -91,9 +146,8 @@ class WarmStart:
         pixels = data.images(member.preprocessing.height, data.parity_images).pixels(
             np.arange(len(data.parity_images))
         )
-        features = torch.cat(
-            pool.extract(torch.from_numpy(member.preprocessing.normalise(pixels))), dim=1
-        )
+        inputs = torch.from_numpy(member.preprocessing.normalise(pixels))
+        features = torch.cat(body(inputs), dim=1)
         body.save(fitted.head, about, path := checkpoints.model_path(member.name))
 
         details |= {"views": fitted.views, "penalty": fitted.head.penalty}
@@ -115,11 +169,6 @@ class WarmStart:
         return trained_network(
             summary, data, fitted.answers, fitted.strict_answers, fitted.detector
         )
-
-    def record(self, data: TrainingData, seconds: float) -> TrainingRecord:
-        settings = self._record.settings | {"warm_start": self.manifest.reference}
-        changes = {"settings": settings, "seconds": round(seconds, 1)}
-        return self._record.model_copy(update=changes | data.facts())
 
     def _learned_by(self, member: Member) -> frozenset[str]:
         return frozenset(self._files[str(member.learned_from)].read_text().split())

@@ -96,15 +96,8 @@ def run_training(data: Path, name: str, options: TrainOptions) -> TrainResult:
     # Importing PyTorch counts against the time limit.
     started, reading, registry = time.monotonic(), options.reading(), options.registry()
     require_training()
-    if options.warm_start and (
-        options.overrides()
-        or options.recipe != "default"
-        or reading.model_dump(exclude_defaults=True)
-    ):
-        raise InvalidInputError(
-            "--warm-start keeps the live version's members and way of reading, so it takes no "
-            "recipe, nor any flag that would change those"
-        )
+    if options.warm_start:
+        _check_warm_start(options)
     from polyvote.training import pipeline
     from polyvote.training.recipes import find_recipe
 
@@ -129,6 +122,21 @@ def run_training(data: Path, name: str, options: TrainOptions) -> TrainResult:
     with ProgressDisplay() as progress:
         manifest = pipeline.train(job, registry, progress)
     return TrainResult(manifest, registry.is_live(manifest))
+
+
+def _check_warm_start(options: TrainOptions) -> None:
+    given = [*options.overrides(), *options.reading().model_dump(exclude_defaults=True)]
+    others = {
+        "recipe": options.recipe != "default",
+        "time_limit": options.time_limit,
+        "ray": options.ray,
+        "device cuda": options.device == "cuda",
+    }
+    if given := given + [name for name, is_given in others.items() if is_given]:
+        raise InvalidInputError(
+            "--warm-start keeps the live version's members, and fits their heads on this machine's "
+            f"CPU, so it takes no --{given[0].replace('_', '-')}"
+        )
 
 
 def require_training() -> None:

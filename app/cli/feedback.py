@@ -101,12 +101,14 @@ def delete(
     if bool(ids) + everything + queue != 1:
         raise InvalidInputError("say what to delete: some ids, or --all, or --queue")
     registry = home.registry()
-    if not ids:
-        ids = [each.id for each in _entries(registry, name, queued=queue or None)]
-    print(f"Deleted {registry.feedback.delete(name, ids):,} image(s).")
+    if ids:
+        deleted = registry.feedback.delete(name, ids)
+    elif not (deleted := registry.feedback.clear(name, queued=queue or None)):
+        registry.describe(name)  # which tells a slip in the name
+    print(f"Deleted {deleted:,} image(s).")
 
 
-def _entries(registry: Registry, name: str, queued: bool | None) -> list[Feedback]:
+def _entries(registry: Registry, name: str, queued: bool) -> list[Feedback]:
     if not (entries := registry.feedback.entries(name, queued=queued)):
         registry.describe(name)  # which tells a slip in the name
     return entries

@@ -9,7 +9,6 @@ from fastapi.exceptions import RequestValidationError
 from fastapi_offline import FastAPIOffline
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
-from starlette.staticfiles import StaticFiles
 
 from polyvote.app.credentials import Credentials
 from polyvote.app.server.errors import ErrorReply
@@ -48,7 +47,7 @@ def create_app(
     app.state.service = service
     for routes in (predict, registry, feedback, traffic, status, v2, console):
         app.include_router(routes.router)
-    app.mount(console.ASSETS, StaticFiles(directory=console.FOLDER))
+    app.mount(console.ASSETS, console.Assets(directory=console.FOLDER))
     if prefix := settings.root_path.strip("/"):
         app.add_middleware(RootPathMiddleware, root_path=f"/{prefix}")
     app.add_middleware(BodyLimitMiddleware, limits=service.limits)

@@ -118,8 +118,8 @@ class LoadedVersion:
                 results = await asyncio.to_thread(postprocessor.process, items, timing)
         else:
             results = postprocessor.process(items, timing)
-        for item, result in zip(items, results, strict=True) if track else ():
-            if isinstance(result, Prediction):
+        for item, result in zip(items, results, strict=True):
+            if track and isinstance(result, Prediction):
                 self.drift.add(item, result)
         if options.explain and any(isinstance(result, Prediction) for result in results):
             with self._reserve(1):

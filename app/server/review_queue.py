@@ -14,6 +14,7 @@ from polyvote.registry import Answer, FeedbackStore, Submission
 logger = logging.getLogger(__name__)
 
 _MAX_PENDING_BYTES = 256 * MEBIBYTE  # past this, the disk is too slow and images are passed over
+_PAUSE_S = 1  # a write goes through the whole store, so images are gathered for it
 _MAX_FILENAME = 255
 
 
@@ -40,9 +41,13 @@ class ReviewQueue:
         for file, result in zip(files, reply.predictions, strict=True):
             if isinstance(result, Prediction) and result.needs_review:
                 pending = self._pending[reply.ensemble]
-                if len(pending) < capacity and self._pending_bytes < _MAX_PENDING_BYTES:
-                    pending[file.data] = submission(result, reply.version)
-                    self._pending_bytes += len(file.data)
+                self._pending_bytes += 0 if file.data in pending else len(file.data)
+                pending[file.data] = submission(result, reply.version)
+                while len(pending) > capacity or (
+                    pending and self._pending_bytes > _MAX_PENDING_BYTES
+                ):
+                    del pending[oldest := next(iter(pending))]
+                    self._pending_bytes -= len(oldest)
         if self._pending and not self._writer:
             self._writer = asyncio.create_task(self._write())
 
@@ -56,6 +61,7 @@ class ReviewQueue:
                 batches, self._pending, self._pending_bytes = self._pending, defaultdict(dict), 0
                 for name, images in batches.items():
                     await asyncio.to_thread(self._enqueue, name, images)
+                await asyncio.sleep(_PAUSE_S)
         finally:
             self._writer = None
 

@@ -143,7 +143,8 @@ class Shadow:
         try:
             while self._jobs:
                 if self._cache.idle_for(_IDLE_S):
-                    self._waiting_bytes -= len((job := self._jobs.popleft()).file.data)
+                    job = self._jobs.popleft()
+                    self._waiting_bytes -= len(job.file.data)
                     await self._run(job)
                 else:
                     await asyncio.sleep(_IDLE_S)
@@ -161,7 +162,8 @@ class Shadow:
             trial.skipped, trial.problem = trial.skipped + 1, str(error)
             return
         if reply.version == trial.versions[1]:
-            [result], example, trial.problem = reply.predictions, job.example, None
+            [result], example = reply.predictions, job.example
+            trial.problem = None
             example.shadow = result.label if isinstance(result, Prediction) else None
             trial.pairs[example.live, example.shadow] += 1
             if example.live != example.shadow:

@@ -10,12 +10,14 @@ from polyvote.app.server.errors import ApiError
 from polyvote.app.server.loaded_version import LoadedVersion
 from polyvote.app.server.model_cache import MemoryBudgetError, ModelCache
 from polyvote.common.errors import InvalidInputError, NotFoundError, PolyvoteError
+from polyvote.common.machine import Stopwatch
 from polyvote.common.records import Reference
 from polyvote.registry import HOW_TO_TRAIN, Registry, StoredVersion
 
 logger = logging.getLogger(__name__)
 
 _POLL_S = 0.25
+_PRUNE_EVERY_S = 60
 LINGER_S = 60
 
 
@@ -26,6 +28,7 @@ class VersionRouter:
         self._registry, self._cache, self.default = registry, cache, default
         self._routes: dict[Reference, str] = {}
         self._version_ids: set[int] = set()
+        self._since_pruning = Stopwatch()
         self._superseded: set[str] = set()
         self._following: dict[Reference, asyncio.Task[None]] = {}
         self._switching = asyncio.Lock()  # never held during a load
@@ -86,10 +89,15 @@ class VersionRouter:
                 self._point(reference, stored.key)
 
     async def move_alias(
-        self, alias: Reference, number: int | None, expected: int | None = None
+        self,
+        alias: Reference,
+        number: int | None,
+        expected: int | None = None,
+        *,
+        rollback: bool = False,
     ) -> None:
-        """Load, warm, switch, drain. With no number, go back to the version before."""
-        name, target, rollback = alias.name, str(alias.target), number is None
+        """Load, warm, switch, drain. A `rollback` needs no number, but is held to any given."""
+        name, target = alias.name, str(alias.target)
         await asyncio.to_thread(self._registry.expect_alias, name, target, expected)
         if number is None:
             number = await asyncio.to_thread(self._registry.rollback_target, name, target)
@@ -146,7 +154,9 @@ class VersionRouter:
                 self._cache.unload(deleted)
             self._unload_superseded()
         known, self._version_ids = self._version_ids, set(ids.values())
-        if known - self._version_ids:
+        # Other machines delete feedback too, which no version shows.
+        if known - self._version_ids or self._since_pruning.ms > 1000 * _PRUNE_EVERY_S:
+            self._since_pruning = Stopwatch()
             await asyncio.to_thread(self._registry.prune_cache)
 
     def _read(self, in_use: set[Reference]) -> tuple[dict[Reference, int], dict[int, str]]:

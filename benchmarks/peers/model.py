@@ -58,7 +58,10 @@ def parse_arguments():
 class Model:
     def __init__(self, given):
         self.sizes, self.weights = given.sizes, given.weights
-        self.members = list(map(ENGINES[given.engine], map(str, given.members), self.sizes))
+        self.members = [
+            ENGINES[given.engine](str(path), size)
+            for path, size in zip(given.members, self.sizes, strict=True)
+        ]
 
     def decode(self, data):
         image = Image.open(io.BytesIO(data)).convert("RGB")

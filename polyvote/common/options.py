@@ -113,14 +113,20 @@ JSON_ONLY = frozenset(each.name for each in fields(PredictOptions) if "json_only
 
 
 @dataclass(frozen=True, kw_only=True)
-class RequestOptions(PredictOptions):
+class ServerOptions(PredictOptions):
+    """What a server takes in either protocol."""
+
+    track: bool = setting(True, "Let the images count for drift, shadow and the review queue.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class RequestOptions(ServerOptions):
     """The query of `/predict`: a server also has to know which version to ask, and for how long."""
 
     ensemble: str | None = setting(None, "NAME, NAME@VERSION or NAME@ALIAS.")
     timeout_s: float | None = setting(
         None, "A deadline that is shorter than the server's.", schema={"minimum": 0.5}
     )
-    track: bool = setting(True, "Let the images count for drift, shadow and the review queue.")
 
     def __post_init__(self) -> None:
         super().__post_init__()

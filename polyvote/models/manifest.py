@@ -69,7 +69,8 @@ class Member(Record):
     @property
     def is_frozen(self) -> bool:
         """Whether all but its head is as it was pretrained."""
-        return bool(self.details and self.details.get("steps") == 0)
+        details = self.details or {}
+        return details.get("steps") == 0 and "parent" not in details
 
     @property
     def digests(self) -> set[str]:
@@ -298,7 +299,7 @@ class Manifest(Record):
 
     @property
     def preprocessings(self) -> tuple[Preprocessing, ...]:
-        """Copies are told, and previews made, from the first. So a student's, if tiny, is last."""
+        """The first serves for previews and for recognising copies, so a student's comes last."""
         in_order = sorted(self.members, key=lambda member: member.is_student)
         return tuple(dict.fromkeys(member.preprocessing for member in in_order))
 

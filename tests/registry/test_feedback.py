@@ -59,6 +59,14 @@ def test_feedback_outlasts_the_last_version(store, registry):
     registry.delete("colours", 1, force=True)
     assert store.entries("colours") == [entry]
     assert store.file(entry).read_bytes() == b"one"
+    registry.delete("colours")
+    assert (store.entries("colours"), store.file(entry)) == ([], None)
+
+
+def test_clearing_the_queue_spares_what_is_labelled(store, home):
+    store.enqueue("colours", {b"one": SENT, b"two": SENT}, max_images=9, **ROOM)
+    store.add("colours", b"one", "red", SENT, **ROOM)
+    assert (store.clear("colours", queued=True), kept(home)) == (1, {b"one"})
 
 
 @pytest.mark.parametrize("place", ["shared"], indirect=True)

@@ -149,7 +149,7 @@ def test_a_move_that_another_has_overtaken_is_refused(registry, tmp_path):
         registry.add_version(colour_bundle(tmp_path, gains=[gain]), promote=gain < 3)
     target = registry.rollback_target("colours")
     registry.move_alias("colours", "live", 3, expected=2)
-    with pytest.raises(ConflictError, match="moved meanwhile"):
+    with pytest.raises(ConflictError, match="would go back to"):
         registry.move_alias("colours", "live", target, rollback=True)
     with pytest.raises(ConflictError, match="is version 3, not version 2"):
         registry.move_alias("colours", "live", 1, expected=2)

@@ -80,3 +80,8 @@ def test_the_docs_point_below_the_root_path_and_the_assets_are_found(server):
     assert server.http.get("/openapi.json").json()["servers"] == [{"url": "/tools/vote"}]
     for path in ("/", "/console/main.js", "/docs/assets/swagger-ui.css"):
         assert server.http.get(path).status_code == 200
+
+
+@pytest.mark.parametrize("path", ["/", "/console/main.js"])
+def test_a_browser_checks_the_consoles_files_each_time(server, path):
+    assert server.http.get(path).headers["Cache-Control"] == "no-cache"

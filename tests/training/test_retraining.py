@@ -2,6 +2,7 @@
 
 import shutil
 
+import numpy as np
 import pytest
 from PIL import Image
 
@@ -9,6 +10,7 @@ from polyvote import load
 from polyvote.common.files import hash_file
 from polyvote.common.records import Reference
 from polyvote.images.preprocessing import Preprocessing
+from polyvote.models.gate import synthetic_probes
 from polyvote.models.provenance import Provenance
 from polyvote.registry import Answer, Submission
 from polyvote.training.datasets import Sample, list_samples, prepare
@@ -49,7 +51,18 @@ def test_a_new_class_needs_confirming_and_enough_images(data, tmp_path):
     assert (len(found), notes.count("--new-label")) == (60, 2)
     found, notes = joined(data, sent, tmp_path, confirmed=["Rust", "mould"])
     assert {found[path][0] for path in paths if path in found} == {"Rust"}
-    assert "'mould', since a new class needs 3" in notes
+    assert "'mould' would be a class of fewer than 3" in notes
+    assert {found[path][1] for path in paths if path in found} == {"train"}
+
+
+def test_feedback_that_would_leave_a_class_too_small_is_left_out(tmp_path):
+    data = write_tinted(tmp_path / "data", per_class=12)
+    for path in sorted(data.glob("2/*"))[3:]:
+        path.unlink()
+    kept, moved = next(data.glob("2/*")), next(data.glob("10/*"))
+    found, notes = joined(data, [(kept, "10"), (moved, "é")], tmp_path)
+    assert (found[kept][0], found[moved][0]) == ("2", "é")
+    assert "'2' would be a class of fewer than 3" in notes
 
 
 def test_feedback_never_joins_the_test_nor_teaches_its_images(tmp_path):
@@ -93,7 +106,9 @@ def test_a_warm_start_runs_only_the_new_images(mixed, cli, data, registry, poole
     # The new class is remembered, and the features with it.
     assert (again().json()["labels"], len(pooled)) == (second["labels"], 2 * 4)
     assert again("--no-feedback").json()["labels"] == first["labels"]
-    assert "takes no recipe" in again("--size", 64, fails=True).err
+    cli("optimize", "t@1", "--data", data, "--sensitivity", "é=0.6", "--no-int8", "--promote")
+    assert again().json()["operating_point"]["label"] == "é"
+    assert "takes no --size" in again("--size", 64, fails=True).err
 
 
 def test_images_that_were_fine_tuned_on_cannot_come_to_be_held_out(
@@ -110,6 +125,28 @@ def test_images_that_were_fine_tuned_on_cannot_come_to_be_held_out(
         registry.move_alias("t", "live", version)
         refusal = cli("train", split, "--name", "t", "--warm-start", fails=True).err
         assert f"{learned.name} would be held out" in refusal
+
+
+@pytest.mark.parametrize(("size", "cause"), [(64, "on a copy"), (32, "may be a copy")])
+def test_nor_can_copies_of_them(train, cli, tmp_path, size, cause):
+    for number, pixels in enumerate(synthetic_probes(40, 64)):
+        for suffix in ("png", "jpg"):
+            (folder := tmp_path / suffix / "ab"[number % 2]).mkdir(parents=True, exist_ok=True)
+            tinted = np.uint8(pixels * [0.5, 0.5 + number % 2 / 2, 0.5])
+            Image.fromarray(tinted).save(folder / f"{number}.{suffix}", quality=95)
+    train(tmp_path / "png", "--size", size, name="t")
+    refusal = cli("train", tmp_path / "jpg", "--name", "t", "--warm-start", fails=True)
+    assert cause in refusal.err
+
+
+def test_a_perturbed_copy_is_not_frozen_though_it_takes_no_step(tmp_path):
+    member = colour_bundle(tmp_path).manifest.members[0]
+    details = [{"steps": 0}, {"steps": 0, "parent": "m1"}, {"steps": 9}]
+    assert [member.model_copy(update={"details": d}).is_frozen for d in details] == [
+        True,
+        False,
+        False,
+    ]
 
 
 @pytest.mark.parametrize(("name", "cause"), [("colours", "not made by"), ("other", "no ensemble")])

@@ -106,16 +106,23 @@ def _tiny_classes(images: Sequence[Image], labels: set[str]) -> _Problem:
     problem = _Problem("Empty or tiny classes, with too little to learn from")
     by_label = group_by(images, lambda image: image.sample.label)
     for label in sorted(labels):
-        members = by_label.get(label, [])
-        distinct = len({image.pixel_hash for image in members if image.sample.split != "test"})
-        if not members:
-            problem.add(f"{label!r} has no usable images")
-        elif all(image.sample.held_out for image in members):
-            problem.add(f"{label!r} is in val or test, but not in train", members)
-        elif distinct < MIN_CLASS_IMAGES:
-            found = count(distinct, "distinct image")
-            problem.add(f"{label!r} has {found}; a class needs {MIN_CLASS_IMAGES}", members)
+        if case := too_few(label, members := by_label.get(label, [])):
+            problem.add(case, members)
     return problem
+
+
+def too_few(label: str, members: Sequence[Image]) -> str | None:
+    """Why a class with these images cannot be learned, if it cannot."""
+    if not members:
+        return f"{label!r} has no usable images"
+    if all(image.sample.held_out for image in members):
+        return f"{label!r} is in val or test, but not in train"
+    distinct = len({image.pixel_hash for image in members if image.sample.split != "test"})
+    if distinct < MIN_CLASS_IMAGES:
+        return (
+            f"{label!r} has {count(distinct, 'distinct image')}; a class needs {MIN_CLASS_IMAGES}"
+        )
+    return None
 
 
 def _overruled(linked: Sequence[Image]) -> list[Image]:

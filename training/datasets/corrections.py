@@ -5,9 +5,10 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from polyvote.common.labels import spelled_as
-from polyvote.training.datasets.check import MIN_CLASS_IMAGES
+from polyvote.training.datasets.check import MIN_CLASS_IMAGES, too_few
 from polyvote.training.datasets.decoding import BadFile, Image
 from polyvote.training.datasets.samples import Listing, Sample, Split
+from polyvote.training.datasets.splits import group_by
 from polyvote.training.wording import count, some
 
 
@@ -44,26 +45,36 @@ def apply_feedback(
     notes = []
     if unreadable := [file.reason for file in bad_files if file.sample.is_feedback]:
         notes.append(f"Left out {count(len(unreadable), 'feedback image')}: {unreadable[0]}.")
-    known, sizes = {x.sample.label for x in own}, Counter(x.sample.label for x in latest.values())
-    if tiny := [label for label, n in sizes.items() if n < MIN_CLASS_IMAGES and label not in known]:
+    listed, present = {x.sample.label for x in own}, {x.pixel_hash for x in own}
+    while True:
+        relabelled = [_labelled_as(image, latest.get(image.pixel_hash, image)) for image in own]
+        new = [image for key, image in latest.items() if key not in present]
+        added = {image.sample.label for image in latest.values()} - listed
+        if not (short := (_learnable(own) | added) - _learnable(relabelled + new)):
+            break
         notes.append(
-            f"Left out the feedback labelled {some(list(map(repr, tiny)))}, since a new class "
-            f"needs {MIN_CLASS_IMAGES} images."
+            f"Left out feedback with which {some(list(map(repr, sorted(short))))} would be a class "
+            f"of fewer than {MIN_CLASS_IMAGES} images to learn from."
         )
-        latest = {key: image for key, image in latest.items() if image.sample.label not in tiny}
+        for image in (*own, *latest.values()):
+            if image.sample.label in short:
+                latest.pop(image.pixel_hash, None)
 
-    corrected = []
-    for number, image in enumerate(own):
-        if (label := latest.get(image.pixel_hash, image).sample.label) != image.sample.label:
-            own[number] = replace(image, sample=replace(image.sample, label=label))
-            corrected.append(image.sample.path)
-    present = {image.pixel_hash for image in own}
-    new = [image for key, image in latest.items() if key not in present]
     if latest:
-        changed = f"{count(len(corrected), 'label')} corrected" + f" ({some(corrected)})" * bool(
-            corrected
-        )
+        pairs = zip(own, relabelled, strict=True)
+        corrected = [old.sample.path for old, now in pairs if old.sample != now.sample]
+        examples = f" ({some(corrected)})" if corrected else ""
         notes.append(
-            f"Took in {count(len(latest), 'feedback image')}: {len(new):,} new, and {changed}."
+            f"Took in {count(len(latest), 'feedback image')}: {len(new):,} new, and "
+            f"{count(len(corrected), 'label')} corrected{examples}."
         )
-    return own + new, [file for file in bad_files if not file.sample.is_feedback], notes
+    return relabelled + new, [file for file in bad_files if not file.sample.is_feedback], notes
+
+
+def _labelled_as(image: Image, other: Image) -> Image:
+    return replace(image, sample=replace(image.sample, label=other.sample.label))
+
+
+def _learnable(images: Sequence[Image]) -> set[str]:
+    by_label = group_by(images, lambda image: image.sample.label)
+    return {label for label, own in by_label.items() if not too_few(label, own)}

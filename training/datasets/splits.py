@@ -95,10 +95,12 @@ def _start(members: list[Image], known: Mapping[str, Part], *, has_val: bool) ->
     else:
         allowed = ("train", *SET_ASIDE)
     settled = len(earlier) == 1 and earlier <= set(allowed)
+    # Feedback has the hard cases: they teach the most, and would skew a figure.
+    settled |= not earlier and all(image.sample.is_feedback for image in members)
     return _Cluster(
         images=members,
         labels=Counter(image.sample.label for image in members),
-        part=earlier.pop() if settled else allowed[0],
+        part=earlier.pop() if settled and earlier else allowed[0],
         settled=settled,
         in_val="val" in given,
     )

@@ -6,6 +6,8 @@ from pathlib import Path
 from fastapi import APIRouter, Request
 from fastapi.responses import FileResponse, Response
 from pydantic import Field
+from starlette.staticfiles import StaticFiles
+from starlette.types import Scope
 
 from polyvote.app.server.service import ServiceDep
 from polyvote.common.records import Record, Reference
@@ -17,9 +19,19 @@ ASSETS = "/console"
 CSV_PATH, MAX_CSV_BODY_MB = f"{ASSETS}/predictions.csv", 4
 PICTURE_PATH = f"{ASSETS}/picture.png"
 COMPUTING_PATHS = CSV_PATH, PICTURE_PATH
+_REVALIDATE = {"Cache-Control": "no-cache"}
 _POLICY = "default-src 'self'; img-src 'self' data: blob:; base-uri 'none'; frame-ancestors 'none'"
 
 router = APIRouter(include_in_schema=False)
+
+
+class Assets(StaticFiles):
+    """Checked each time, or after an upgrade a browser would mix old modules with new ones."""
+
+    async def get_response(self, path: str, scope: Scope) -> Response:
+        response = await super().get_response(path, scope)
+        response.headers.update(_REVALIDATE)
+        return response
 
 
 class CsvRows(Record):
@@ -34,7 +46,9 @@ class CsvRows(Record):
 
 @router.get("/")
 async def console() -> FileResponse:
-    return FileResponse(FOLDER / "index.html", headers={"Content-Security-Policy": _POLICY})
+    return FileResponse(
+        FOLDER / "index.html", headers={"Content-Security-Policy": _POLICY} | _REVALIDATE
+    )
 
 
 @router.post(CSV_PATH)

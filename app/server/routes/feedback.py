@@ -17,7 +17,7 @@ from polyvote.app.server.service import ServiceDep
 from polyvote.app.settings import MEBIBYTE
 from polyvote.common.errors import InvalidInputError, NotFoundError
 from polyvote.common.labels import clean_name, spelled_as
-from polyvote.common.options import PredictOptions
+from polyvote.common.options import ServerOptions
 from polyvote.common.records import MAX_VERSION, Record, validating
 from polyvote.inference.batcher import ImageFile
 from polyvote.inference.replies import Failure
@@ -75,12 +75,12 @@ async def send_feedback(name: NameInPath, request: Request, service: ServiceDep)
         # A browser sends the fields that were left empty too.
         form = FeedbackForm.model_validate({key: text for key, text in texts.items() if text})
 
-    async def read_body() -> tuple[list[ImageFile], PredictOptions]:
-        return files, PredictOptions(max_pixels=service.limits.max_pixels)
+    async def read_body() -> tuple[list[ImageFile], ServerOptions]:
+        return files, ServerOptions(max_pixels=service.limits.max_pixels, track=False)
 
     # This also shows that training will be able to read the file.
     reference = f"{name}@{form.version}" if form.version else name
-    reply, manifest = await run_request(request, reference, read_body, track=False)
+    reply, manifest = await run_request(request, reference, read_body)
     if isinstance(prediction := reply.predictions[0], Failure):
         raise error_for([prediction])
     store = service.registry.feedback

@@ -21,14 +21,14 @@ from polyvote.app.server.model_cache import RETRY_AFTER_FAILURE_S
 from polyvote.app.server.service import Service
 from polyvote.common.errors import ConflictError, InferenceError
 from polyvote.common.machine import Stopwatch
-from polyvote.common.options import PredictOptions, RequestOptions
+from polyvote.common.options import PredictOptions, RequestOptions, ServerOptions
 from polyvote.common.records import Record, validating
 from polyvote.ensembling.fusion import RULES
 from polyvote.inference.batcher import ImageFile
 from polyvote.inference.replies import Failure, PredictReply
 from polyvote.models.manifest import Manifest
 
-ReadBody = Callable[[], Awaitable[tuple[Sequence[ImageFile], PredictOptions]]]
+ReadBody = Callable[[], Awaitable[tuple[Sequence[ImageFile], ServerOptions]]]
 router = APIRouter(tags=["predictions"])
 
 
@@ -120,12 +120,10 @@ async def predict(request: Request) -> Response:
     limits = request.app.state.service.limits
     options = _read_query(request.scope["query_string"], limits.max_pixels)
 
-    async def read_body() -> tuple[list[ImageFile], PredictOptions]:
+    async def read_body() -> tuple[list[ImageFile], ServerOptions]:
         return await uploads.read_images(request, limits.max_files), options
 
-    reply, _ = await run_request(
-        request, options.ensemble, read_body, options.timeout_s, track=options.track
-    )
+    reply, _ = await run_request(request, options.ensemble, read_body, options.timeout_s)
     failures = [each for each in reply.predictions if isinstance(each, Failure)]
     if len(failures) == len(reply.predictions):
         raise error_for(failures)
@@ -140,12 +138,7 @@ def _read_query(text: bytes, max_pixels: int) -> RequestOptions:
 
 
 async def run_request(
-    request: Request,
-    ensemble: str | None,
-    read_body: ReadBody,
-    timeout_s: float | None = None,
-    *,
-    track: bool = True,
+    request: Request, ensemble: str | None, read_body: ReadBody, timeout_s: float | None = None
 ) -> tuple[PredictReply, Manifest]:
     """Admit the request, read its body and classify its images, all within its deadline."""
     stopwatch = Stopwatch()
@@ -160,7 +153,7 @@ async def run_request(
             version.admit()  # refusing is cheapest before the body has been read
             files, options = await read_body()
             with _cancel_on_disconnect(request, deadline):
-                reply = await version.predict(files, options, track=track)
+                reply = await version.predict(files, options, track=options.track)
     except TimeoutError as error:
         raise ApiError(504, "deadline_exceeded", f"no result within {timeout_s:g} s") from error
     except ConflictError as error:
@@ -168,7 +161,7 @@ async def run_request(
         raise ApiError(503, error.code, str(error), RETRY_AFTER_FAILURE_S) from error
     reply.timing_ms.total = stopwatch.ms
     service.monitor.observe(reply)
-    if track:
+    if options.track:
         service.shadow.offer(files, options, reply)
         if not options.intensity_range:  # without which nobody could read the file again
             service.review_queue.offer(files, reply)

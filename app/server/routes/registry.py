@@ -142,8 +142,7 @@ async def remove_alias(
     name: NameInPath, alias: NameInPath, service: ServiceDep, expected_version: NumberInQuery = None
 ) -> None:
     """Remove an alias other than `live`, unless it has left `expected_version`. Versions stay."""
-    await asyncio.to_thread(service.registry.expect_alias, name, alias, expected_version)
-    await asyncio.to_thread(service.registry.remove_alias, name, alias)
+    await asyncio.to_thread(service.registry.remove_alias, name, alias, expected_version)
     await service.versions.refresh()
 
 
@@ -154,14 +153,7 @@ async def roll_back(
     """Undo the last promotion."""
     reference = Reference(name, check_alias(alias))
     expected, wanted = (only.expected_version, only.version) if only else (None, None)
-    if wanted:
-        await asyncio.to_thread(service.registry.expect_alias, name, alias, expected)
-        earlier = await asyncio.to_thread(service.registry.rollback_target, name, alias)
-        if earlier != wanted:
-            raise ConflictError(
-                f"{reference} would go back to version {earlier}, not {wanted}; it was not moved"
-            )
-    await service.versions.move_alias(reference, None, expected)
+    await service.versions.move_alias(reference, wanted, expected, rollback=True)
     return await _detail(service, reference)
 
 

@@ -25,7 +25,7 @@ from polyvote.app.server.routes.predict import (
 )
 from polyvote.app.server.service import Service, ServiceDep
 from polyvote.common.errors import InvalidInputError
-from polyvote.common.options import JSON_ONLY, PredictOptions
+from polyvote.common.options import JSON_ONLY, ServerOptions
 from polyvote.common.records import Reference, validating
 from polyvote.inference.batcher import ImageFile
 from polyvote.inference.replies import Failure, Prediction
@@ -86,7 +86,7 @@ class _Parameters(BaseModel):
     binary_data_output: bool = False
 
 
-_AllParameters = parameters_model(PredictOptions, _Parameters, omit=JSON_ONLY)
+_AllParameters = parameters_model(ServerOptions, _Parameters, omit=JSON_ONLY)
 
 
 class InferRequest(BaseModel):
@@ -245,11 +245,11 @@ async def infer(request: Request) -> Response:
         raise ApiError(415, "unsupported", "send the body as it is: images are compressed already")
     read: list[InferRequest] = []
 
-    async def read_body() -> tuple[list[ImageFile], PredictOptions]:
+    async def read_body() -> tuple[list[ImageFile], ServerOptions]:
         length, limits = request.headers.get(HEADER_LENGTH), service.limits
         body, files = read_request(await request.body(), length, limits.max_files)
         read.append(body)
-        options = read_options(PredictOptions, body.parameters, limits.max_pixels)
+        options = read_options(ServerOptions, body.parameters, limits.max_pixels)
         return [ImageFile(f"image {index}", file) for index, file in enumerate(files)], options
 
     reply, manifest = await run_request(request, _reference(request), read_body)
