@@ -26,7 +26,7 @@ class Home:
     store_url: str | None = setting(
         None, "s3://... or another fsspec URL, for its files.", show_default="the home"
     )
-    share_probes: bool = setting(False, "Let held-out images go to and come from that store.")
+    share_probes: bool = setting(False, "Let held-out images and feedback go to that store.")
 
     def folder(self) -> Path:
         from polyvote.common.files import find_home, make_home

@@ -75,7 +75,7 @@ class Client:
         if isinstance(content := _content(image), ImageError):
             raise content
         form = {"label": label, "sender": sender or "", "new_label": new_label}
-        file = {"file": (name_of(image, 0), content, _media_type(content))}
+        file = {"file": (Path(name_of(image, 0)).name, content, _media_type(content))}
         path = f"ensembles/{check_name(name)}/feedback"
         return str(self._request("POST", path, data=form, files=file).json()["id"])
 
