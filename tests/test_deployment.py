@@ -19,7 +19,7 @@ import yaml
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-from polyvote.app.settings import Home, Limits, ServerSettings
+from polyvote.app.settings import Home, Limits, Monitoring, ServerSettings
 from polyvote.common.options import EngineOptions
 
 ROOT = Path(__file__).parent.parent
@@ -151,7 +151,7 @@ def test_the_gpu_is_required_unless_the_override_removes_it():
 
 
 def test_every_setting_is_passed_through_and_given_no_value():
-    groups = Home, ServerSettings, EngineOptions, Limits
+    groups = Home, ServerSettings, EngineOptions, Limits, Monitoring
     passed = {field.name for group in groups for field in dataclasses.fields(group)}
     wanted = {f"POLYVOTE_{name.upper()}" for name in passed - {"home", "host", "port", "device"}}
     assert {name for name in SERVER["environment"] if not name.startswith("AWS_")} == wanted

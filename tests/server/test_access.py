@@ -106,9 +106,8 @@ def test_another_address_turns_generated_credentials_on(registry, tmp_path, cli)
         assert [reply.status_code for reply in unloads] == [401, 200]
         assert [server.http.get(path).status_code for path in ("/health", "/ready")] == [200, 200]
         assert not any(secret in str(server.log()) for secret in secrets.values())
-    assert [file.stat().st_mode & 0o777 for file in (registry.home / "credentials").iterdir()] == [
-        0o600
-    ] * 2
+    modes = [file.stat().st_mode & 0o777 for file in (registry.home / "credentials").iterdir()]
+    assert modes == [0o600] * 3
 
 
 def test_public_opens_reads_but_not_changes(home):
