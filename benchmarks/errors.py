@@ -124,7 +124,9 @@ def report(names, keep):
     print_table(["Errors, for each seed", *names], [row for row in rows if any(row[1:])])
     for ours, rivals in RATIOS:
         if all(all(cells[run]) for run in (ours, *rivals)):
-            means = zip(*(map(statistics.mean, cells[run]) for run in (ours, *rivals)), strict=True)
+            # With few images a seed chooses them too, so all sides get the same seeds.
+            sides = zip(*(cells[run] for run in (ours, *rivals)), strict=True)
+            means = ([statistics.mean(side[: len(own[0])]) for side in own] for own in sides)
             # Half an error stands for none, which would make the whole mean 0 or infinite.
             ratios = [max(own, 0.5) / max(min(others), 0.5) for own, *others in means]
             print(f"{ours} over {' or '.join(rivals)}: {statistics.geometric_mean(ratios):.2f}")

@@ -1,7 +1,6 @@
 """Runs the members of a version over a batch, in whichever engine the plan names."""
 
 import math
-import statistics
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
@@ -25,8 +24,8 @@ from polyvote.models.manifest import Bundle
 Prepared = tuple[Pixels, ...]
 """One image, resized once for each of `MemberPool.preprocessings`."""
 
-# Calls that are quicker than this cost more to hand to a worker than to make.
-_INLINE_BELOW_MS = 0.15
+# A quicker batch is mostly Python, which costs more to hand to workers than to run.
+_INLINE_BELOW_MS = 2
 
 
 class Outputs(NamedTuple):
@@ -81,7 +80,8 @@ class MemberPool:
         self._session = ENGINES[plan.engine, plan.device].create_session(specs, plan)
         self.batch_size = self._session.batch_size
         self._executor = ThreadPoolExecutor(plan.workers, "member")
-        self._call_ms = math.inf  # the median of the last batch
+        # For an image. The least, since a busy server adds the wait for the interpreter's lock.
+        self._least_ms = [math.inf] * len(specs)
         return_freed_memory()
 
     def prepare(self, pixels: Pixels) -> Prepared:
@@ -105,15 +105,15 @@ class MemberPool:
             _Chunk(batch, rows, {key: x[rows] for key, x in inputs.items()}) for rows in slices
         ]
         if by_member:
-            self._execute(self._member_jobs(chunks))
+            jobs = self._member_jobs(chunks)
         elif mode == "adaptive":
-            self._execute([partial(self._run_with_early_exit, chunk) for chunk in chunks])
+            jobs = [partial(self._run_with_early_exit, chunk) for chunk in chunks]
         else:
-            self._execute([partial(self._run_members, chunk, range(members)) for chunk in chunks])
+            jobs = [partial(self._run_members, chunk, range(members)) for chunk in chunks]
+        self._execute(jobs, len(images))
         spent_ms = [0.0] * len(self._specs)
         for index, own_ms in batch.timings:
             spent_ms[index] += own_ms
-        self._call_ms = statistics.median(own_ms for _, own_ms in batch.timings)
         return Outputs(
             batch.probabilities,
             spent_ms[len(self._shared) :],
@@ -166,6 +166,7 @@ class MemberPool:
         ]
 
     def _run_models(self, chunk: _Chunk, models: Sequence[int]) -> None:
+        images = len(next(iter(chunk.tensors.values())))
         try:
             outputs = self._session.run(models, chunk.tensors)
             for index, (values, spent_ms) in zip(models, outputs, strict=True):
@@ -175,6 +176,7 @@ class MemberPool:
                 else:
                     self._record(chunk, index - len(self._shared), values[0])
                 chunk.batch.timings.append((index, spent_ms))
+                self._least_ms[index] = min(self._least_ms[index], spent_ms / images)
         except Exception as error:  # the engines' errors share no narrower base
             who = self._specs[models[0]].name if len(models) == 1 else "members"
             raise InferenceError(f"{who} failed to run: {error}") from error
@@ -184,13 +186,12 @@ class MemberPool:
             values, chunk.batch.features[chunk.rows] = np.hsplit(values, [self._classes])
         chunk.batch.probabilities[member, chunk.rows] = self._probabilities(member, values)
 
-    @property
-    def runs_inline(self) -> bool:
-        """Whether the members are so quick that they run on the caller's thread."""
-        return self._call_ms < _INLINE_BELOW_MS and not self._session.groups_members
+    def runs_inline(self, images: int) -> bool:
+        """Whether a batch of this many is so quick that it runs on the caller's thread."""
+        return images * sum(self._least_ms) < _INLINE_BELOW_MS and not self._session.groups_members
 
-    def _execute(self, jobs: Sequence[Callable[[], None]]) -> None:
-        if self.runs_inline:
+    def _execute(self, jobs: Sequence[Callable[[], None]], images: int) -> None:
+        if self.runs_inline(images):
             for job in jobs:
                 job()
             return

@@ -7,7 +7,6 @@ import asyncio
 import contextvars
 import functools
 import logging
-import math
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
@@ -24,7 +23,6 @@ logger = logging.getLogger(__name__)
 
 _MAX_RUNNING_BATCHES = 2
 _SMOOTHING = 0.2  # the weight of the newest timing in the moving averages
-_INLINE_BELOW_MS = 2  # a quicker batch is mostly Python, which a thread would only slow down
 _THUMBNAIL_BYTES, _THUMBNAIL_PIXELS = 16 << 10, 100 * 100
 
 
@@ -150,7 +148,6 @@ class _BatchQueue:
         self._batch_size, self._on_batch = batch_size, on_batch
         self._by_request: dict[_Request, deque[_Queued]] = {}  # in round-robin order
         self._length = 0
-        self._ms_per_image = math.inf  # in the last batch
         self._threads = ThreadPoolExecutor(_MAX_RUNNING_BATCHES, "batcher")
         self._workers: set[asyncio.Task[None]] = set()
         self._since_last_batch = Stopwatch()
@@ -200,11 +197,10 @@ class _BatchQueue:
     async def _run(self, batch: list[_Queued]) -> None:
         items = [queued.item for queued in batch]
         run = functools.partial(self._pipeline.run_batch, items, self._mode)
-        if self._pipeline.runs_inline and self._ms_per_image * len(items) < _INLINE_BELOW_MS:
+        if self._pipeline.runs_inline(len(items)):
             timing = run()
         else:
             timing = await asyncio.get_running_loop().run_in_executor(self._threads, run)
-        self._ms_per_image = timing.inference / len(items) or math.inf
         # The time that two batches overlap counts once.
         self._on_batch(len(batch), min(timing.inference, self._since_last_batch.ms))
         self._since_last_batch = Stopwatch()

@@ -63,11 +63,8 @@ class Pipeline:
         self._pool, self._member_names, self.detector = pool, member_names, detector
         self._rejects_blanks, self._measures_appearance = rejects_blanks, measures_appearance
         self.batch_size, self.preprocessings = pool.batch_size, pool.preprocessings
+        self.runs_inline = pool.runs_inline
         self.input_pixels = sum(each.height * each.width for each in pool.preprocessings)
-
-    @property
-    def runs_inline(self) -> bool:
-        return self._pool.runs_inline
 
     def decode(self, filename: str, image: ImageSource, options: PredictOptions) -> Item:
         """Read an image and resize it for the members, or record why it cannot be read."""
