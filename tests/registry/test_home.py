@@ -44,7 +44,10 @@ def test_delete_frees_a_disk_that_is_completely_full(home, tmp_path):
     """
     ended = subprocess.run(with_own_mounts(script), capture_output=True, text=True)
     assert "No space left" in ended.stderr
-    assert ended.stdout.splitlines()[-2:] == ["Deleted colours and all its versions.", "0"]
+    assert ended.stdout.splitlines()[-2:] == [
+        "Deleted colours, with all its versions and feedback.",
+        "0",
+    ]
 
 
 def test_scratch_of_a_killed_process_is_removed_and_that_of_a_living_one_kept(registry, home):
