@@ -67,9 +67,11 @@ def main(samples, bundle, home):
                 drive(rivals[name][0], photos[: 256 if on_gpu else 8])
         servers = [server for _, server in rivals.values()]
         url, server = rivals[OURS]
-        modes = {OURS: "full", ADAPTIVE: "adaptive"}
-        own = {name: (f"{url}?mode={mode}", server) for name, mode in modes.items()}
-        rivals = own | rivals | own
+        # A version with a student is adaptive unless it is told otherwise.
+        rivals = {OURS: None, ADAPTIVE: (f"{url}?mode=adaptive", server)} | {
+            name: (f"{url}?mode=full" if name.startswith("Polyvote") else url, server)
+            for name, (url, server) in rivals.items()
+        }
         # They take turns, so that a noisy spell hits all alike.
         for turn in np.array_split(np.arange(len(photos)), ROUNDS):
             sent = [photos[index] for index in turn]
@@ -102,7 +104,7 @@ def main(samples, bundle, home):
     if not on_gpu:
         work = sum(count_operations(spec.load()) for spec in model_specs(bundle, "fp32"))
         best = limit.best_rate(plan)
-        print(f"That is {rate[OURS] * work / best:.0%} of the processor's {best / 1e9:.0f} GOP/s.")
+        print(f"Its convolutions use {rate[OURS] * work / best:.0%} of the {best / 1e9:.0f} GOP/s.")
 
 
 def engine_rate(bundle, home, photos):
