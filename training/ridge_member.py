@@ -69,8 +69,10 @@ class FeaturePool:
         home: Path | None,
     ) -> Self:
         """With a `home`, the features are kept there for later runs."""
-        name = frozen_name(settings, backbone, hardware)
-        name = hash_bytes(name.encode() if settings.is_frozen else _weights(network))
+        if settings.is_frozen:
+            name = hash_bytes(frozen_name(settings, backbone, hardware).encode())
+        else:
+            name = hash_bytes(_weights(network))
         if hardware.precision == "fp16":  # in which a ConvNeXt's largest features may overflow
             hardware = replace(hardware, precision="fp32")
         network.eval().to(hardware.device, memory_format=torch.channels_last)  # type: ignore[call-overload]

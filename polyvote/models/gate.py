@@ -10,6 +10,7 @@ from pydantic import AliasChoices, Field
 
 from polyvote.common.arrays import Indices, Pixels, Probabilities
 from polyvote.common.records import Record
+from polyvote.ensembling.calibration import margins
 from polyvote.ensembling.fusion import Fused
 
 # The change of an image is the largest change in any of its probabilities.
@@ -127,9 +128,9 @@ def choose_probes(members: Probabilities) -> Indices:
 
     The closest calls are among them, since those are the labels that rounding changes.
     """
-    second, first = np.sort(members[:, :_CANDIDATES].mean(axis=0))[:, -2:].T
-    ordinary = np.ones(len(first), bool)
-    ordinary[np.argsort(first - second)[:_CLOSE_CALLS]] = False
+    leads = margins(members[:, :_CANDIDATES].mean(axis=0))
+    ordinary = np.ones(len(leads), bool)
+    ordinary[np.argsort(leads)[:_CLOSE_CALLS]] = False
     return np.argsort(ordinary, kind="stable")[:MAX_PROBES]
 
 
